@@ -1,0 +1,74 @@
+"""Join the weights trained here to their pretrained towers, in the real folder layouts, in the user's cache."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from mindseye import pocket
+from mindseye.files import cache_folder, whole
+
+TOKENS = 24  # what the renderer's text encoder reads
+
+
+def diffusion(out: Path) -> None:
+    from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+    from transformers import AutoModel, AutoTokenizer
+
+    text_encoder = AutoModel.from_pretrained(pocket.TEXT_TOWER)
+    text_encoder.config.use_attention_mask = True
+    ours = pocket.FOLDER / "diffusion"
+    StableDiffusionPipeline(
+        vae=AutoencoderKL.from_pretrained(ours / "vae"),
+        unet=UNet2DConditionModel.from_pretrained(ours / "unet"),
+        scheduler=DDIMScheduler.from_pretrained(ours / "scheduler"),
+        text_encoder=text_encoder,
+        tokenizer=AutoTokenizer.from_pretrained(pocket.TEXT_TOWER, model_max_length=TOKENS),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(out)
+
+
+def clip_towers() -> torch.nn.Module:
+    """Pretrained towers, with the picture's projection still random."""
+    import open_clip
+
+    config = json.loads((pocket.FOLDER / "clip" / "open_clip_config.json").read_text())["model_cfg"]
+    config["vision_cfg"]["timm_model_pretrained"] = config["text_cfg"]["hf_model_pretrained"] = True
+    return open_clip.CustomTextCLIP(**config).eval()
+
+
+def clip(out: Path) -> None:
+    from safetensors.torch import save_model
+    from transformers import AutoTokenizer
+
+    model = clip_towers()
+    model.get_submodule("visual.head").load_state_dict(load_file(pocket.FOLDER / "clip" / "projection.safetensors"))
+    AutoTokenizer.from_pretrained(pocket.TEXT_TOWER).save_pretrained(out)
+    shutil.copy(pocket.FOLDER / "clip" / "open_clip_config.json", out)
+    save_model(model, str(out / "open_clip_model.safetensors"))
+
+
+def blip2(out: Path) -> None:
+    shutil.copytree(pocket.FOLDER / "blip2", out)
+
+
+def untrained_alexnet(out: Path) -> None:
+    from torchvision.models import alexnet
+
+    torch.manual_seed(json.loads((pocket.FOLDER / "untrained-alexnet" / "config.json").read_text())["seed"])
+    torch.save({key: value for key, value in alexnet().state_dict().items() if key.startswith("features.")}, out)
+
+
+def assemble(name: str, revision: str) -> Path:
+    out = cache_folder() / "pocket" / f"{name}-{revision.removeprefix('files:')}"
+    with FileLock(f"{out}.lock"):
+        if not out.exists():
+            build = {"diffusion": diffusion, "clip": clip, "blip2": blip2, "untrained-alexnet": untrained_alexnet}[name]
+            with whole(out) as draft, torch.random.fork_rng([]):
+                build(draft)
+    return out

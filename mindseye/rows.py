@@ -1,0 +1,98 @@
+"""Rows: the one schema that every data set is brought to, as JSON Lines."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mindseye.cli import Refusal
+from mindseye.files import digest, read_text, relative
+
+MAX_FILE_MEGABYTES = 4000  # WIT's training rows take about 500
+MAX_ROW_CHARACTERS = 1_000_000
+
+
+@dataclass(slots=True)
+class Row:
+    id: str
+    text: str
+    title: str = ""
+    heading: str = ""
+    references: list[str] = field(default_factory=list)
+    image: Path | None = None
+
+    def stored(self, folder: Path) -> dict[str, Any]:
+        """The row as a line of a file in `folder`."""
+        optional = {"title": self.title, "heading": self.heading, "references": self.references}
+        optional["image"] = relative(self.image, folder) if self.image else ""
+        return {"id": self.id, "text": self.text} | {key: value for key, value in optional.items() if value}
+
+
+def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of a JSON Lines file, with its keys in lower case, after the place to name in a message."""
+    for number, line in enumerate(read_text(path, MAX_FILE_MEGABYTES).split("\n"), 1):  # splitlines() cuts at U+2028
+        where = f"{path}, line {number}"
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise Refusal(f"{where}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+            if "\\ud" in line.lower():
+                json.dumps(value, ensure_ascii=False).encode()  # half a surrogate pair is not text
+        except (ValueError, RecursionError) as error:
+            raise Refusal(f"{where}: not valid JSON ({getattr(error, 'msg', error)})") from None
+        if not isinstance(value, dict):
+            raise Refusal(f'{where}: expected one object a line, such as {{"text": "..."}}')
+        yield where, {key.strip().lower(): item for key, item in value.items()}
+
+
+def to_rows(objects: Iterable[tuple[str, dict[str, Any]]], folder: Path, need: Iterable[str] = ()) -> list[Row]:
+    """Check each object against the schema. The fields in `need` may not be empty."""
+    rows: dict[str, Row] = {}
+    for where, value in objects:
+        if value.get("text") is None:
+            raise Refusal(f"{where}: no text field (found {', '.join(value) or 'none'})")
+        id, text, title, heading, image = (
+            string(where, key, value.get(key)) for key in ("id", "text", "title", "heading", "image")
+        )
+        listed = value.get("references") or []
+        references = [string(where, "references", one) for one in (listed if isinstance(listed, list) else [listed])]
+        row = Row(id.strip() or str(len(rows) + 1), text, title, heading, [one for one in references if one.strip()])
+        row.image = folder / image.replace("\\", "/") if image else None
+        if row.id in rows:
+            raise Refusal(f"{where}: id {row.id!r} is repeated")
+        for key in need:
+            if not getattr(row, key) or not str(getattr(row, key)).strip():
+                raise Refusal(f"{where}: no {key}, which this command needs")
+        rows[row.id] = row
+    return list(rows.values())
+
+
+def string(where: str, key: str, value: Any) -> str:
+    if isinstance(value, list | dict | bool):
+        raise Refusal(f"{where}: {key} must be text, not {json.dumps(value)[:40]}")
+    if isinstance(value, float) and value.is_integer():  # spreadsheets write the id 7 as 7.0
+        value = int(value)
+    return "" if value is None else str(value)
+
+
+def read_rows(path: Path, need: Iterable[str] = ()) -> list[Row]:
+    return to_rows(read_objects(path), path.parent, need)
+
+
+def row_seed(seed: int, id: str) -> int:
+    """A row's random draws depend on nothing else, so neither batches nor processes change them."""
+    return int(digest(seed, id), 16) % 2**31
+
+
+def shuffled_order(ids: list[str]) -> list[int]:
+    return sorted(range(len(ids)), key=lambda i: digest("shuffle", ids[i]))
+
+
+def shuffled_partners(ids: list[str]) -> list[int]:
+    """For each row another row, each used once: the next one around a random circle."""
+    circle = shuffled_order(ids)
+    partner = dict(zip(circle, circle[1:] + circle[:1], strict=True))
+    return [partner[i] for i in range(len(ids))]

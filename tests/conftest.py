@@ -1,0 +1,120 @@
+import functools
+import importlib
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from PIL import Image
+
+from mindseye import cli
+
+ROOT = Path(__file__).parent.parent
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["MINDSEYE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = (ROOT / os.environ.get("MINDSEYE_SHARED", "../shared")).resolve()
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"no {folder}; MINDSEYE_SHARED names the folder of real samples"
+        )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """model("gpt2") is the folder of a tiny GPT-2."""
+
+    @functools.cache
+    def folder(name):
+        import tiny
+
+        tiny.build(out := tmp_path_factory.mktemp("models") / name, name)
+        return out
+
+    return folder
+
+
+def run(command):
+    """A stage's command line, in this process, to save the seconds that importing takes."""
+    stage, *arguments = shlex.split(command)
+    if state := sys.modules.get("accelerate.state"):  # it keeps one precision for a whole process
+        state.AcceleratorState._reset_state(True)
+    script, argv = importlib.import_module(stage), sys.argv
+    sys.argv = [f"{stage}.py", *arguments]
+    try:
+        cli.run(script.Options, script.main)
+    finally:
+        sys.argv = argv
+
+
+def refused(command):
+    """The one line with which a command gives up."""
+    with pytest.raises(SystemExit) as stop:
+        run(command)
+    assert isinstance(stop.value.code, str) and "\n" not in stop.value.code
+    return stop.value.code
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def stored(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def pictures(folder):
+    return {
+        row["id"]: np.array(Image.open(Path(folder) / row["file"])).astype(int)
+        for row in lines(f"{folder}/index.jsonl")
+    }
+
+
+def same_pictures(a, b):
+    return all(np.abs(picture - b[id]).max() <= 1 for id, picture in a.items())
+
+
+def photograph(path, seed, size=(48, 40)):
+    colours = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), dtype=np.uint8)
+    Image.fromarray(colours).resize(size).save(path)
+    return str(path)
+
+
+def interrupt(monkeypatch, owner, name, call, error=KeyboardInterrupt):
+    """Make the `call`th call of owner.name raise, as Ctrl-C would. Returns the list of calls so far."""
+    real, calls = getattr(owner, name), []
+
+    def wrapper(*arguments, **keywords):
+        calls.append(arguments)
+        if len(calls) == call:
+            raise error
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, wrapper)
+    return calls
+
+
+def spy(monkeypatch, owner, name):
+    return interrupt(monkeypatch, owner, name, call=0)

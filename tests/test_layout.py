@@ -1,0 +1,44 @@
+import ast
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from conftest import ROOT, run
+
+from mindseye.__main__ import STAGES
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((start + alias.name).removeprefix("mindseye.").partition(".")[0] for alias in node.names)
+
+
+def test_stages_meet_only_through_files():
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("mindseye/**/*.py")]:
+        assert not set(imported(path)) & set(STAGES), path
+
+
+def test_every_script_is_a_stage_and_ships_inside_the_package():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert {path.stem for path in ROOT.glob("*.py")} == set(STAGES)
+    assert wheel["force-include"] == {f"{stage}.py": f"mindseye/{stage}.py" for stage in STAGES}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_help_shows_a_command_to_paste(stage, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(f"{stage} --help")
+    assert f"python {stage}.py" in capsys.readouterr().out
+
+
+def test_stages_that_need_no_model_do_not_import_torch():
+    check = "import sys, prepare, report, illustrate; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+
+
+def test_a_refusal_is_one_line_on_stderr():
+    done = subprocess.run([sys.executable, ROOT / "illustrate.py", "none.md"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", "none.md: No such file or directory\n")

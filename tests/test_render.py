@@ -1,0 +1,138 @@
+import errno
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import interrupt, lines, pictures, refused, run, same_pictures, spy, stored, write_rows
+from PIL import Image
+
+import render
+from mindseye import files, load, sources
+from mindseye.rows import row_seed
+
+ROWS = [{"id": "../a", "text": "a dog"}, {"id": "b", "text": "a cat"}, {"id": "c", "text": "long " * 40}]
+
+
+@pytest.fixture
+def draw(model):
+    write_rows("rows.jsonl", ROWS)
+    return f"render rows.jsonl --renderer {model('sd')} --steps 2 --precision float32"
+
+
+def test_a_row_draws_the_same_in_any_batch_or_order(draw):
+    run(f"{draw} --out together")
+    write_rows("rows.jsonl", ROWS[::-1])
+    run(f"{draw} --out alone --batch-size 1")
+    assert same_pictures(pictures("together"), pictures("alone"))
+    assert [row["id"] for row in lines("alone/index.jsonl")] == ["c", "b", "../a"]
+    assert {path.parent.name for path in Path().rglob("*.png")} == {"together", "alone"}
+
+
+def test_only_what_changed_is_drawn_again(draw, model, monkeypatch):
+    run(f"{draw} --out p")
+    first, calls = pictures("p"), spy(monkeypatch, render, "draw")
+    run(f"{draw} --out p")
+    assert not calls
+    write_rows("rows.jsonl", [*ROWS[:2], {"id": "c", "text": "a fish"}])
+    next(Path("p").glob(lines("p/index.jsonl")[0]["file"])).unlink()
+    run(f"{draw} --out p")
+    assert [job.id for call in calls for job in call[1]] == ["../a", "c"]
+    for change in ("--seed 1", f"--renderer {model('sd-2')}", "--guidance 2"):
+        run(f"{draw} --out p {change}")
+        assert not np.array_equal(pictures("p")["b"], first["b"])
+        assert len(list(Path("p").glob("*.png"))) == 3
+
+
+def test_cut_prompts_are_counted_and_the_revision_is_recorded(draw, model, capsys):
+    run(f"{draw} --out p")
+    assert "1 prompts cut" in capsys.readouterr().out
+    assert stored("p/record.json")["models"]["renderer"]["revision"] == "files:" + files.folder_digest(model("sd"))
+
+
+def test_a_nan_picture_is_redrawn_with_the_next_seed(draw, monkeypatch):
+    real = render.draw
+
+    def unlucky(pipeline, jobs, seeds, sampling):
+        output = real(pipeline, jobs, seeds, sampling)
+        output.images[np.array(seeds) == row_seed(0, "b"), 0, 0] = np.nan
+        return output
+
+    monkeypatch.setattr(render, "draw", unlucky)
+    run(f"{draw} --out p")
+    assert [(row["seed"] - row_seed(0, row["id"]), row["status"]) for row in lines("p/index.jsonl")] == [
+        (0, "ok"),
+        (1, "ok"),
+        (0, "ok"),
+    ]
+
+
+def test_what_the_safety_checker_blanks_is_marked_and_never_passed_on(draw, model):
+    run(f"{draw} --out p --renderer {model('prudish')}")
+    assert {(row["file"], row["status"]) for row in lines("p/index.jsonl")} == {(None, "blanked by the safety checker")}
+    assert not list(Path("p").glob("*.png"))
+    assert "no row has" in refused(f"features p --clip {model('clip')} --out f.npy")
+    assert "no row has both" in refused("metrics p --rows rows.jsonl --out s.json")
+
+
+def test_best_of_keeps_the_candidate_nearest_to_the_text(draw, model):
+    run(f"{draw} --out best --best-of 4 --batch-size 3 --clip {model('clip')}")
+    cpu = torch.device("cpu")
+    pipeline = load.renderer(sources.find_renderer(str(model("sd"))), cpu, torch.float32)
+    clip = load.clip(sources.find_clip(str(model("clip"))), cpu)
+    for row in lines("best/index.jsonl"):
+        seeds = [row_seed(0, row["id"]) + k for k in range(4)]
+        drawn = pipeline(
+            [row["prompt"]] * 4, num_inference_steps=2, generator=[torch.Generator().manual_seed(s) for s in seeds]
+        )
+        assert row["seed"] == seeds[(clip.pictures(drawn.images) @ clip.texts([row["prompt"]])[0]).argmax()]
+
+
+def test_half_precision_weights_load_in_either_precision(draw, model):
+    import diffusers
+
+    diffusers.DiffusionPipeline.from_pretrained(model("lcm"), dtype=torch.float16).save_pretrained("half")
+    for precision in ("auto", "float32"):
+        run(f"{draw} --renderer half --out {precision} --precision {precision}")
+        assert pictures(precision)["b"].std() > 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "message"),
+    [
+        (render, "draw", KeyboardInterrupt, "130"),
+        (render, "draw", torch.OutOfMemoryError("CUDA out of memory"), "lower --batch-size"),
+        (Image.Image, "save", OSError(errno.ENOSPC, "No space left on device"), "p: No space left"),
+    ],
+)
+def test_after_a_fault_the_same_command_finishes(draw, monkeypatch, owner, name, error, message):
+    run(f"{draw} --out unbroken")
+    calls = interrupt(monkeypatch, owner, name, 2, error)
+    with pytest.raises(SystemExit, match=message):
+        run(f"{draw} --out p --batch-size 1")
+    assert "unfinished" in refused("features p --out f.npy")
+    run(f"{draw} --out p --batch-size 1")
+    assert len(calls) == 4 and same_pictures(pictures("p"), pictures("unbroken"))
+
+
+def test_a_missing_model_is_one_line_and_costs_no_pictures(draw, model):
+    run(f"{draw} --out p")
+    before = pictures("p")
+    shutil.copytree(model("sd"), "broken")
+    shutil.rmtree("broken/unet")
+    for name in ("./withdrawn", "broken"):
+        message = refused(f"{draw} --out p --renderer {name}")
+        assert all(part in message for part in (name.strip("./"), "--renderer", "--models pocket"))
+    assert same_pictures(before, pictures("p")) and stored("p/record.json")["complete"]
+
+
+def test_an_output_that_is_not_ours_or_is_in_use_is_refused(draw):
+    Path("mine").mkdir()
+    Path("mine/holiday.png").write_text("precious")
+    assert "did not make" in refused(f"{draw} --out mine")
+    assert "must be a folder" in refused(f"{draw} --out rows.jsonl")
+    assert [path.name for path in Path("mine").iterdir()] == ["holiday.png"]
+    with files.locked(Path("busy")):
+        assert refused(f"{draw} --out busy") == "busy: another run is writing it"
+    assert refused(f"{draw} --out p --batch-size 0") == "--batch-size 0: must be more than 0"

@@ -1,0 +1,81 @@
+"""The usual way to do each job, as research code does it. benchmark.py times the stages beside these."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import lpips
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+import metrics
+from mindseye import judges, load, sources
+from mindseye.gill import GILL, IMG_TOKENS
+from mindseye.sets import ModelSet
+from mindseye.writer import PREFIX, Example, Writer
+
+
+def gill_loss(causal_lm: Any, model: GILL, texts: list[list[int]], targets: Tensor, length: int) -> Tensor:
+    """One padded pass with autograd, which also computes every position's logits."""
+    ids = torch.tensor([text + [0] * (length - len(text)) for text in texts], device=targets.device)
+    x = causal_lm.get_input_embeddings()(ids)
+    for row, text in enumerate(texts):
+        x[row, len(text) : len(text) + IMG_TOKENS] = model.img
+    states = causal_lm(inputs_embeds=x, output_hidden_states=True, use_cache=False).hidden_states[-1]
+    g = torch.stack([states[row, len(text) : len(text) + IMG_TOKENS] for row, text in enumerate(texts)])
+    return (model(g) - targets).norm(dim=-1).mean()
+
+
+def teacher_loss(writer: Writer, batch: list[Example], v: Tensor, length: int) -> Tensor:
+    """Padded to a fixed length, with logits everywhere and the labels masked."""
+    x, _ = writer.embed([(e.context + e.target + [0] * length)[:length] for e in batch], v)
+    labels = [([-100] * (PREFIX + len(e.context)) + e.target + [-100] * length)[1 : PREFIX + length] for e in batch]
+    logits = writer.lm(inputs_embeds=x, use_cache=False).logits[:, :-1]
+    return F.cross_entropy(logits.flatten(0, 1), torch.tensor(labels, device=v.device).flatten(), label_smoothing=0.1)
+
+
+def decode_row(writer: Writer, context: list[int], v: Tensor, tokens: int) -> list[int]:
+    """No batch and no cache: the whole text is read again for each new token."""
+    x, text = writer.embed([context], v[None])[0], []
+    for _ in range(tokens):
+        token = writer.lm(inputs_embeds=x, use_cache=False).logits[:, -1:].argmax(-1)
+        x = torch.cat([x, writer.lm.get_input_embeddings()(token)], dim=1)
+        text.append(int(token))
+    return text
+
+
+@torch.no_grad()
+def score_method(drawn: list[Path], real: list[Path], models: ModelSet, device: torch.device) -> list[float]:
+    """The five scores and their floors, in batches. Nothing is kept for another method, or from a score for its floor."""
+
+    def batched(function: Any, items: list[Any]) -> list[Any]:
+        return [result for start in range(0, len(items), 16) for result in function(items[start : start + 16])]
+
+    def pixels(pictures: tuple[Image.Image, ...]) -> Tensor:
+        squares = np.stack([picture.resize((256, 256), Image.Resampling.BICUBIC) for picture in pictures])
+        return torch.from_numpy(squares).permute(0, 3, 1, 2).to(device) / 127.5 - 1
+
+    def with_floor(score: Any, ours: list[Any], theirs: list[Any]) -> list[float]:
+        return [fmean(score(list(zip(ours, side, strict=True)))) for side in (theirs, theirs[1:] + theirs[:1])]
+
+    sides = [[Image.open(path).convert("RGB") for path in paths] for paths in (drawn, real)]
+    clip = load.clip(sources.find_clip(models.scoring_clip), device)
+    scores = with_floor(lambda pairs: [float(a @ b) for a, b in pairs], *(batched(clip.pictures, s) for s in sides))
+
+    distance, trunk = lpips.LPIPS(pnet_rand=True, verbose=False), judges.AlexNet(judges.find_alexnet(models.lpips), device)
+    distance.net.load_state_dict(dict(zip(distance.net.state_dict(), trunk.layers.state_dict().values(), strict=True)))
+
+    def distances(pairs: list[Any]) -> list[float]:
+        return distance.to(device)(*map(pixels, zip(*pairs, strict=True))).flatten().tolist()
+
+    scores += with_floor(lambda pairs: batched(distances, pairs), *sides)
+
+    caption = judges.captioner(sources.find(models.captioner, "--captioner"), device)
+    captions = [batched(caption, side) for side in sides]
+    for name, compare in ((models.caption_bertscore, metrics.bertscore_f1), (models.sbert, metrics.sbert_cosine)):
+        states = judges.TextStates(sources.find(name, "--bertscore"), device, compare is metrics.bertscore_f1)
+        scores += with_floor(lambda pairs, f=compare: [f(*pair) for pair in pairs], *(batched(states, c) for c in captions))
+    return scores + with_floor(lambda pairs: [metrics.rouge_l(*pair) for pair in pairs], *captions)
