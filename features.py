@@ -87,7 +87,7 @@ def earlier_lines(out: Path) -> tuple[dict[str, int], np.ndarray]:
 def fill(
     options: Options, keys: list[str], shape: tuple[int, ...], dtype: str, encode: Callable[[list[int]], Tensor]
 ) -> Path:
-    """Write the array in row order, encoding only what no earlier run has. A key is a digest of a row's input and the model."""
+    """Write the array in row order, encoding only what no earlier run has. A key digests the input and the model."""
     array = GrowingArray(options.out, digest(keys), (len(keys), *shape), dtype)
     known, old = earlier_lines(options.out)
     for batch in batches(list(range(array.done, len(keys))), options.batch_size, "encoding"):

@@ -1,7 +1,7 @@
 """Teach a language model to write from a context and its picture, on few examples (iNLG, Zhu et al.).
 
 The picture's features v become a prefix c that the LM reads before the context x (mindseye/writer.py). One loss asks
-for the reference y. A second asks that the text, summed up as t, be nearer to its own picture than to the batch's others:
+for the reference y. A second asks that the text, summed up as t, be nearer to its own picture than to the others:
 
     L_teacher     = mean over target tokens of -log p(y_j | c, x, y_<j)
     L_contrastive = mean_i -log( exp(cos(t_i, v_i) / 0.1) / sum_j exp(cos(t_i, v_j) / 0.1) )

@@ -125,8 +125,8 @@ def main(options: Options) -> None:
     rows, trained = read_rows(options.rows, need=["text"]), records.read(options.model, "finetune")
     records.claim(options.out, "generate")
     if ("clip" in trained["models"]) != bool(options.features):
-        how = "without pictures; leave out" if options.features else "with pictures; give"
-        raise Refusal(f"{options.model}: trained {how} --features")
+        advice = "without pictures; leave out" if options.features else "with pictures; give"
+        raise Refusal(f"{options.model}: trained {advice} --features")
     features = None
     if options.features:
         features = read_features(options.features, rows, options.rows)

@@ -48,6 +48,8 @@ class Options:
     """How a passage becomes a prompt: see wit_images.py."""
     llm: str | None = None
     """A causal LM by hub name or folder, instead of the set's."""
+    sbert: str | None = None
+    """The sentence encoder that chooses among the LLM's scenes, instead of the set's."""
     renderer: str | None = None
     """A diffusers pipeline by hub name or folder, or ofa, instead of the set's."""
     best_of: int | None = None
@@ -69,7 +71,7 @@ class Options:
         return self.beside("illustrated.md")
 
 
-PASSED_ON = ("method", "models", "style", "llm", "renderer", "best_of", "clip", "seed", "batch_size", "device")
+PASSED_ON = ("method", "models", "style", "llm", "sbert", "renderer", "best_of", "clip", "seed", "batch_size", "device")
 
 
 def worth(passage: Passage) -> float:
@@ -98,7 +100,7 @@ def recognise(earlier: dict[str, str], passages: list[Passage]) -> dict[str, Pas
             if id not in found:
                 texts = [tuple(passage.text.split()) for passage in free]
                 if match := difflib.get_close_matches(tuple(text.split()), texts, n=1, cutoff=least):
-                    found[id] = free.pop(texts.index(match[0]))
+                    found[id] = free.pop(texts.index(tuple(match[0])))
     return found
 
 
@@ -164,7 +166,8 @@ def main(options: Options) -> None:
     if options.pictures and count < options.pictures:
         say(f"{options.article} has only {count} paragraphs of prose")
     chosen = choose(passages, count, recognise(old.get("passages", {}), passages), set(edits))
-    rows = [Row(id, passage.text, article.own_title, passage.heading) for id, passage in chosen.items()]
+    # No title: every passage shares it, so it would make every picture alike.
+    rows = [Row(id, passage.text, heading=passage.heading) for id, passage in chosen.items()]
     draw(rows, edits, options)
 
     drawn, index = read_folder(folder)

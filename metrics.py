@@ -14,7 +14,7 @@ Unrelated pairs do not score 0. So a score that compares two things comes with a
     python metrics.py texts.jsonl --rows test.jsonl --out scores.json
     python metrics.py pictures/ --rows rows.jsonl --out scores.json
 
-Reads texts (id and text a line) or a folder of pictures, and their rows. Writes the means, each row's own, and settings.
+Reads texts (id and text a line) or a folder of pictures, and their rows. Writes the scores and their settings.
 """
 
 import re
@@ -36,7 +36,8 @@ from mindseye.pictures import open_picture
 from mindseye.scoresheet import PictureSheet, Sheet, TextSheet, mean
 
 TextMetric = Literal[
-    "rep_2", "rep_3", "rep_4", "diversity", "distinct_2", "distinct_2_chars", "coverage", "bleu_4", "cider", "bertscore", "mauve"
+    "rep_2", "rep_3", "rep_4", "diversity", "distinct_2", "distinct_2_chars",
+    "coverage", "bleu_4", "cider", "bertscore", "mauve"
 ]  # fmt: skip
 PictureMetric = Literal["clip_sim", "lpips", "caption_bertscore", "caption_sbert", "caption_rouge_l"]
 
@@ -120,7 +121,7 @@ def rouge_l(candidate: str, reference: str) -> float:
 
 
 def lpips(drawn: list[Tensor], real: list[Tensor], weights: list[Tensor]) -> Tensor:
-    """At each of five layers, (pictures, channels, height, width): the weighted squared distance of unit activations."""
+    """The weighted squared distance of unit activations, (pictures, channels, height, width), summed over layers."""
     layers = zip(drawn, real, weights, strict=True)
     distances = [
         (w * (F.normalize(a, eps=1e-10) - F.normalize(b, eps=1e-10)) ** 2).sum(1).mean((1, 2)) for a, b, w in layers
@@ -134,7 +135,7 @@ def by_encoder(
     """Each text against the best of its references, and against the next row's for the floor."""
     compare = sbert_cosine if name == "caption_sbert" else bertscore_f1
     baseline = states.baseline if name == "bertscore" else 0  # iNLG rescales; Mitra et al. do not
-    own, floor = [], []
+    own, floor = list[float | None](), list[float | None]()
     for batch in batches(list(range(len(texts))), sheet.batch_size, name):
         needed = {texts[i] for i in batch} | {text for i in [*batch, sheet.next(batch[-1])] for text in references[i]}
         encoded = {

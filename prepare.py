@@ -50,7 +50,7 @@ class Options:
     seed: int = 41
     """Decides which rows --fraction keeps."""
     hold_out: int | None = None
-    """First set aside this many rows in STEM.held.jsonl, the same for any seed. A video's or page's rows stay together."""
+    """First set this many rows aside in STEM.held.jsonl, for any seed the same. A video or title is never split."""
     models: cli.SetName | None = None
     """A model set for the later stages to use."""
     instance_filter: bool = True

@@ -191,14 +191,14 @@ def text_section(runs: list[Run], examples: int) -> list[Markup]:
         lines.append([label, "", "", *(number(runs[0].sheet[part].get(name)) for name in names)])
 
     firsts = [group[0] for group in groups.values()]
-    shown = []
+    shown: list[list[str]] = []
     for id in [id for id in runs[0].rows if all(id in run.rows for run in firsts)][:examples]:
         pictures = [thumbnail(run.path.parent / run.rows[id]["picture"]) for run in firsts if "picture" in run.rows[id]]
         row = runs[0].rows[id]
         shown.append(
             [
                 row["context"][:600],
-                *(pictures[:1] or [""]),
+                pictures[0] if pictures else "",
                 row["reference"][:600],
                 *(run.rows[id]["text"][:600] for run in firsts),
             ]

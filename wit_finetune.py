@@ -178,19 +178,21 @@ def validate(lm: Any, model: GILL, val: Split, mean: Tensor, accelerator: Accele
     return {"val_l2": own, "val_l2_of_mean": of_mean, "val_recall_at_10": found / len(rows)}
 
 
-def train(
-    lm: Any, model: GILL, split: Split, val: Split, record: records.Record, plan: sets.Training, options: Options
-) -> training.Run:
-    accelerator = hardware.accelerator(options.device, options.precision)
+def train(lm: Any, model: GILL, split: Split, val: Split, record: records.Record, options: Options) -> training.Run:
+    models, accelerator = sets.SETS[record["model_set"]], hardware.accelerator(options.device, options.precision)
     length = lm.get_input_embeddings().weight.float().norm(dim=1).mean()
     mean = split.targets.mean()
     if not options.gill:
         rescale(model, length)
-        model.mapper.model.bias.data.copy_(mean.mean(0))
-    optimiser = accelerator.prepare(
-        torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.01, fused=True)
-    )
-    run = training.Run(options, record, plan, len(split.texts), optimiser, accelerator.scaler, decay=False)
+        some = groups(list(range(len(split.texts)))[:32], split.texts, HELD_TOKENS)
+        g = torch.cat([img_hidden(lm, model.img.data, split.pasts(lm, group)) for group in some])
+        model.mapper.begin_as_average((g + model.img).mean((0, 1)), mean.mean(0))
+    mapper = model.mapper
+    outer = {"params": [model.img, mapper.query_embs, *mapper.model.parameters()]}
+    inner = {"params": [*mapper.fc.parameters(), *mapper.tfm.parameters()], "share": models.gill_inner_rate}
+    optimiser = accelerator.prepare(torch.optim.AdamW([outer, inner], betas=(0.9, 0.95), weight_decay=0.01, fused=True))
+    plan = training.settle(models.gill, options)
+    run = training.Run(options, record, plan, len(split.texts), optimiser, accelerator.scaler)
     for step in run:
         run.log(generation_l2=backward(lm, model.train(), split, step.examples, accelerator))
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
@@ -254,16 +256,16 @@ def main(options: Options) -> None:
     gigabytes = read(lm, [texts[0][:1]])[0].nbytes * sum(map(len, texts + val_texts)) / 1e9
     if gigabytes <= options.cache_gb:
         split.kept, val.kept = {}, {}
-    say(
-        f"{sum(cut)} of {len(texts)} texts cut at {max_tokens} tokens; keys and values take {gigabytes:.1f} GB and are {'not ' * (split.kept is None)}kept"
-    )
+    say(f"{sum(cut)} of {len(texts)} texts are cut at {max_tokens} tokens")
+    say(f"their keys and values take {gigabytes:.1f} GB, and are {'not kept' if split.kept is None else 'kept'}")
     if not options.gill:
         torch.manual_seed(options.seed)
-        model = GILL(
-            lm.get_input_embeddings().embedding_dim, *targets.array.shape[1:], models.gill_width, models.gill_layers
-        )
+        _, tokens, out_width = targets.array.shape
+        lm_width = lm.get_input_embeddings().embedding_dim
+        model = GILL(lm_width, tokens, out_width, models.gill_width, models.gill_layers)
+        model.img.data = gill.first_embeddings(tokenizer, lm)
 
-    run = train(lm, model.to(device), split, val, record, training.settle(models.gill, options), options)
+    run = train(lm, model.to(device), split, val, record, options)
     if cli.rank() == 0:
         record |= {
             "text_encoder": encoder,

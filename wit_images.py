@@ -4,7 +4,7 @@ Stable Diffusion reads 77 tokens and wants a description; a paragraph is longer 
 bridges that gap in its own way:
 
     zero-shot   text --LLM--> caption --renderer--> picture       the paper's prompt, which asks for a summary
-    scene       the same, but asking for something that can be drawn, with worked examples (ours)
+    scene       the same, but asking for something that can be drawn (ours: mindseye/scene.py)
     gill        text --LLM + GILLMapper--> the text encoder's states --renderer--> picture
     caption     the human caption: the paper's reference row
     truncate    the text itself, as far as the renderer reads (a control)
@@ -25,13 +25,15 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from tyro.conf import Positional
 
-from mindseye import chat, cli, gill, hardware, load, records, sets, sources
+from mindseye import chat, cli, gill, hardware, load, records, scene, sets, sources
 from mindseye.chat import Chat, one_sentence
 from mindseye.cli import Refusal, say
 from mindseye.drawing import Easel, Job
 from mindseye.files import digest, file_digest
 from mindseye.journal import Journal, batches
+from mindseye.judges import TextStates
 from mindseye.rows import Row, read_rows
+from mindseye.sources import Source
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Options:
     """A causal LM by hub name or folder. Default: the checkpoint's, else the set's."""
     llm_format: chat.Format = "auto"
     """auto is Vicuna's for a model so named, else the tokenizer's chat template, else plain text."""
+    sbert: str | None = None
+    """For scene: the sentence encoder that chooses among the LLM's candidates."""
     max_tokens: int | None = None
     """The most that the LLM reads at once. Default: the checkpoint's, else 2048."""
     renderer: str | None = None
@@ -85,106 +89,65 @@ PAPER_PROMPTS = {  # section 4.3
 }
 ANSWER_TOKENS = 60  # one sentence, and room for a "Sure! Here is..." before it
 
-SCENE_EXAMPLES = [  # model-written: title, heading, text, answer
-    (
-        "Harrow Point Light", "History",
-        "Parliament granted 4,000 pounds in 1871 after three wrecks. The granite tower was lit in 1874 and automated in 1989.",
-        "A granite lighthouse on a rocky coast.",
-    ),
-    (
-        "Lesser marsh warbler", "",
-        "The species was described in 1823 and has two subspecies. It breeds in reed beds and winters south of the Sahara.",
-        "A small brown warbler perched in a reed bed.",
-    ),
-    (
-        "Valdorra", "Economy",
-        "Exports rose by 12% between 2004 and 2010. Most of the income is from olive oil, pressed by cooperatives in the hills.",
-        "Olive groves and an oil press in the hills.",
-    ),
-    (
-        "The Long Winter", "",
-        "Nobody had come by midnight, and she supposed that nobody would. She lit the lantern and went out to the stable.",
-        "A woman with a lantern outside a stable at night.",
-    ),
-]  # fmt: skip
-
-
-def zero_shot_question(row: Row, text: str, prompt: int) -> str:
-    return f"{PAPER_PROMPTS[prompt]}:\n\n{text}"
-
-
-def scene_question(row: Row, text: str) -> str:
-    topic = ", ".join(part[:200] for part in (row.title, row.heading) if part)
-    return f"Topic: {topic}\nText: {text}\nWhat does a picture for this text show? Name one concrete thing and its setting."
-
-
-def scene_examples() -> chat.Examples:
-    return [
-        (scene_question(Row("", "", title, heading), text), scene) for title, heading, text, scene in SCENE_EXAMPLES
-    ]
-
 
 def answer(llm: Chat, questions: list[list[int]]) -> list[str]:
-    """Greedy, batched and cached. Padding goes on the left, so that every row's answer starts in the same column."""
-    width, pad = max(map(len, questions)), llm.tokenizer.eos_token_id
-    ids = torch.tensor([[pad] * (width - len(q)) + q for q in questions], device=llm.lm.device)
-    mask = torch.tensor([[0] * (width - len(q)) + [1] * len(q) for q in questions], device=llm.lm.device)
+    """Greedy, batched and cached."""
+    ids, mask = llm.padded(questions)
     greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}  # whatever the model's own defaults are
-    out = llm.lm.generate(ids, attention_mask=mask, max_new_tokens=ANSWER_TOKENS, pad_token_id=pad, **greedy)
-    return [one_sentence(text) for text in llm.tokenizer.batch_decode(out[:, width:], skip_special_tokens=True)]
+    out = llm.lm.generate(ids, attention_mask=mask, max_new_tokens=ANSWER_TOKENS, pad_token_id=llm.pad, **greedy)
+    return [one_sentence(text) for text in llm.tokenizer.batch_decode(out[:, ids.shape[1] :], skip_special_tokens=True)]
 
 
-def describe(llm: Chat, rows: list[Row], options: Options) -> list[dict[str, Any]]:
-    """A caption for each row, and whether its text was cut."""
-    scene = options.method == "scene"
-    window = min(options.max_tokens or 2048, llm.lm.config.max_position_embeddings - ANSWER_TOKENS)
-
-    def encode(row: Row, text: str) -> list[int]:
-        if scene:
-            return llm.encode(scene_question(row, text), scene_examples())
-        return llm.encode(zero_shot_question(row, text, options.prompt), [])
-
-    def parts(row: Row, text: str) -> list[str]:
-        room = window - len(encode(row, "")) - 4  # tokens may merge differently at the seams
-        if room < (3 * ANSWER_TOKENS if scene else 1):
-            raise Refusal(f"a window of {window} tokens is too small for --method {options.method}; raise --max-tokens")
-        return llm.split(text, room)
-
-    texts = [parts(row, row.text) for row in rows]
-    for i, row in enumerate(rows):
-        # The paper cuts a long text. scene reads each part, and then reads its own notes on them.
-        while scene and len(texts[i]) > 1:
-            texts[i] = parts(row, " ".join(answer(llm, [encode(row, part)])[0] for part in texts[i]))
-    answers = answer(llm, [encode(row, text[0]) for row, text in zip(rows, texts, strict=True)])
-    return [{"caption": caption, "cut": len(text) > 1} for caption, text in zip(answers, texts, strict=True)]
+def zero_shot(llm: Chat, rows: list[Row], window: int, prompt: int) -> list[tuple[str, bool]]:
+    """A caption for each row, and whether its text was cut to fit the window."""
+    instruction = f"{PAPER_PROMPTS[prompt]}:\n\n"
+    parts = [llm.split(row.text, window, llm.encode(instruction)) for row in rows]
+    answers = answer(llm, [llm.encode(instruction + text[0]) for text in parts])
+    return [(caption, len(text) > 1) for caption, text in zip(answers, parts, strict=True)]
 
 
-def captions(rows: list[Row], source: sources.Source, options: Options, easel: Easel) -> list[str]:
+def scenes(llm: Chat, sbert: TextStates, rows: list[Row], window: int) -> list[tuple[str, bool]]:
+    """Nothing is cut: a long text is read in parts, and then the notes on its parts are read."""
+    texts = []
+    for row in rows:
+        text = row.text
+        while len(parts := llm.split(text, window, scene.encode(llm, row, ""))) > 1:
+            text = ". ".join(note for part in parts for note in scene.candidates(llm, [row], [part])[0][:2])
+        texts.append(text)
+    return [(prompt, False) for prompt in scene.scenes(llm, sbert, rows, texts)]
+
+
+def captions(rows: list[Row], used: dict[str, Source], options: Options, easel: Easel) -> list[str]:
     """Ask the LLM about the rows that it has not yet been asked about."""
-    wording = (SCENE_EXAMPLES, scene_question(Row("", ""), "")) if options.method == "scene" else options.prompt
-    asked = (source.revision, wording, options.llm_format, options.max_tokens, options.precision)
+    wording = file_digest(Path(scene.__file__)) if options.method == "scene" else PAPER_PROMPTS[options.prompt]
+    asked = (
+        [model.revision for model in used.values()],
+        wording,
+        options.llm_format,
+        options.max_tokens,
+        options.precision,
+    )
     keys = [digest(asked, row.title, row.heading, row.text) for row in rows]
     journal = Journal(options.out / ".captions")
     if todo := sorted(journal.missing(keys, shared_out=True), key=lambda i: -len(rows[i].text)):  # little padding
-        llm = Chat(source, options.llm_format, easel.device, easel.dtype)
+        llm = Chat(used["llm"], options.llm_format, easel.device, easel.dtype)
+        sbert = TextStates(used["sbert"], easel.device, for_bertscore=False) if "sbert" in used else None
+        window = min(options.max_tokens or 2048, llm.lm.config.max_position_embeddings - ANSWER_TOKENS)
         for batch in batches(todo, easel.batch_size, "captions"):
-            described = describe(llm, [rows[i] for i in batch], options)
-            journal.add({keys[i]: result for i, result in zip(batch, described, strict=True)})
-        del llm
+            some = [rows[i] for i in batch]
+            results = scenes(llm, sbert, some, window) if sbert else zero_shot(llm, some, window, options.prompt)
+            journal.add({keys[i]: result for i, result in zip(batch, results, strict=True)})
     easel.processes.wait_for_everyone()
     journal.reload()
-    results = [journal[key] for key in keys]
-    cut, empty = sum(result["cut"] for result in results), sum(not result["caption"] for result in results)
-    say(f"{len(rows)} captions; {cut} texts cut at the LLM's limit; {empty} empty answers replaced by the text's start")
-    return [r["caption"] or " ".join(row.text.split()[:30]) for row, r in zip(rows, results, strict=True)]
+    written, cut = [journal[key][0] for key in keys], sum(journal[key][1] for key in keys)
+    say(f"{len(rows)} captions; {cut} texts cut at the LLM's limit; {written.count('')} empty answers")
+    return [caption or " ".join(row.text.split()[:30]) for row, caption in zip(rows, written, strict=True)]
 
 
 @torch.no_grad()
-def imagine(
-    model: gill.GILL, source: sources.Source, jobs: list[Job], max_tokens: int, easel: Easel
-) -> dict[str, Tensor]:
+def imagine(model: gill.GILL, source: Source, jobs: list[Job], max_tokens: int, easel: Easel) -> dict[str, Tensor]:
     """GILL's stand-in for the text encoder's states, by row id."""
-    states, cuts = {}, 0
+    states, cuts = dict[str, Tensor](), 0
     if jobs:
         tokenizer, lm = load.tokenizer(source), load.pretrained(source, "AutoModel", easel.device, easel.dtype)
         model.to(easel.device)
@@ -211,12 +174,16 @@ def from_words(rows: list[Row], options: Options, models: sets.ModelSet) -> None
     if unknown := sorted(given.keys() - {row.id for row in rows}):
         raise Refusal(f"{options.prompts}: id {unknown[0]!r} is not in {options.rows}")
     easel = Easel(options, models)
-    llm = sources.find(options.llm or models.llm, "--llm") if options.method in ("zero-shot", "scene") else None
-    record = begin(rows, options, models, easel, llm, [(row.title, row.heading, row.references) for row in rows], given)
+    used = {"llm": sources.find(options.llm or models.llm, "--llm")} if options.method in ("zero-shot", "scene") else {}
+    if options.method == "scene":
+        used["sbert"] = sources.find(options.sbert or models.sbert, "--sbert")
+    record = begin(
+        rows, options, models, easel, used, [(row.title, row.heading, row.references) for row in rows], given
+    )
 
     rest = [row for row in rows if row.id not in given]
-    if llm:
-        written = captions(rest, llm, options, easel)
+    if used:
+        written = captions(rest, used, options, easel)
         hardware.release()  # the LLM and the renderer are never in memory together
     elif options.method == "caption":
         written = [row.references[0] for row in rest]
@@ -240,7 +207,7 @@ def from_gill(rows: list[Row], options: Options, path: Path, prepared: records.R
     origin = digest(file_digest(path), llm.revision, max_tokens)
     texts = [gill.paragraph(row, trained.get("reads_title", False)) for row in rows]
     jobs = [Job(row.id, text, gill.paragraph(row, True), origin) for row, text in zip(rows, texts, strict=True)]
-    record = begin(rows, options, models, easel, llm, origin, texts)
+    record = begin(rows, options, models, easel, {"llm": llm}, origin, texts)
     record["run"]["name"] += f", {path.name}"
     record["run"] |= {"checkpoint": origin, "released": not trained, "curves": trained.get("curves")}
 
@@ -251,11 +218,15 @@ def from_gill(rows: list[Row], options: Options, path: Path, prepared: records.R
 
 
 def begin(
-    rows: list[Row], options: Options, models: sets.ModelSet, easel: Easel, llm: sources.Source | None, *inputs: Any
+    rows: list[Row], options: Options, models: sets.ModelSet, easel: Easel, used: dict[str, Source], *inputs: Any
 ) -> records.Record:
-    used = easel.models | ({"llm": llm.noted} if llm else {})
-    easel.begin(record := records.new("wit_images", options, models.name, used, rows, *inputs))
-    name = [options.method, Path(llm.name).name if llm else "", f"best of {easel.best_of}" * (easel.best_of > 1)]
+    noted = easel.models | {role: model.noted for role, model in used.items()}
+    easel.begin(record := records.new("wit_images", options, models.name, noted, rows, *inputs))
+    name = [
+        options.method,
+        Path(used["llm"].name).name if used else "",
+        f"best of {easel.best_of}" * (easel.best_of > 1),
+    ]
     return record | {"run": {"name": ", ".join(filter(None, name)), "seed": options.seed}}
 
 

@@ -2,17 +2,20 @@
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from mindseye import load
 from mindseye.cli import Refusal
 from mindseye.sources import Source
 
 Format = Literal["auto", "plain", "vicuna", "chat"]
-Examples = list[tuple[str, str]]  # worked questions and answers
+LEAST_ROOM = 56  # tokens of text in a question: the notes on a text's parts must be shorter than the text
 
 VICUNA_SYSTEM = (
     "A chat between a curious user and an artificial intelligence assistant. "
@@ -27,11 +30,13 @@ class Chat:
         if self.format == "chat" and not self.tokenizer.chat_template:
             raise Refusal(f"{source.name}: has no chat template; use --llm-format plain or vicuna")
         self.lm = load.pretrained(source, "AutoModelForCausalLM", device, dtype)
+        self.pad = self.tokenizer.eos_token_id  # many have no pad token, and the mask hides it anyway
         controls = {*self.tokenizer.all_special_tokens}
         controls |= {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         self.controls = re.compile("|".join(map(re.escape, controls)))
 
-    def encode(self, question: str, examples: Examples) -> list[int]:
+    def encode(self, question: str, examples: Sequence[tuple[str, str]] = (), begun: str = "") -> list[int]:
+        """`examples` are worked questions and answers. `begun` is the start of the answer."""
         question = self.controls.sub(" ", question)  # an article that quotes "</s>" does not end the turn
         if self.format == "chat":
             turns = [turn for pair in examples for turn in pair] + [question]
@@ -45,13 +50,23 @@ class Chat:
         else:  # a base model only continues, so the text ends where the answer would begin
             shown = "".join(f"{asked}\nCaption: {answer}\n\n" for asked, answer in examples)
             text = f"{shown}{question}\nCaption:"
+        text += " " * (bool(begun) and not text[-1].isspace()) + begun
         return self.tokenizer(text, add_special_tokens=self.format != "chat").input_ids
 
-    def split(self, text: str, tokens: int) -> list[str]:
-        """All of `text`, in parts of at most `tokens` tokens."""
+    def padded(self, questions: list[list[int]]) -> tuple[Tensor, Tensor]:
+        """Ids and their mask. Padding goes on the left, so that every row's answer starts in the same column."""
+        width = max(map(len, questions))
+        ids = torch.tensor([[self.pad] * (width - len(q)) + q for q in questions], device=self.lm.device)
+        return ids, torch.tensor([[0] * (width - len(q)) + [1] * len(q) for q in questions], device=self.lm.device)
+
+    def split(self, text: str, window: int, question: list[int]) -> list[str]:
+        """All of `text`, in parts that each fit in the window together with the rest of the question."""
+        room = window - len(question) - 4  # tokens may merge differently at the seams
+        if room < LEAST_ROOM:
+            raise Refusal(f"a window of {window} tokens leaves too little for the text; raise --max-tokens")
         spans = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True).offset_mapping
-        cuts = [0, *(start for start, _ in spans[tokens::tokens]), len(text)]
-        return [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+        cuts = [0, *(start for start, _ in spans[room::room]), len(text)]
+        return [text[start:end] for start, end in pairwise(cuts)]
 
 
 def detect(source: Source, tokenizer: Any) -> Format:

@@ -39,6 +39,26 @@ class Mapper(nn.Module):
         queries = self.query_embs.expand(len(x), -1, -1)
         return self.model(self.tfm(self.fc(x), queries))  # (rows, 8, lm_width) -> (rows, tokens, out_width)
 
+    @torch.no_grad()
+    def begin_as_average(self, usual_input: Tensor, usual_output: Tensor) -> None:
+        """Start where each query gets the mean of the eight states, and the output is the usual target.
+
+        From random weights the paragraph barely reaches the output, and small data is memorised before it does.
+        """
+        self.fc.bias -= self.fc.weight @ usual_input  # an LM's states share a large part that says nothing
+        self.model.weight.zero_()
+        self.model.bias.copy_(usual_output)
+        identity = torch.eye(self.fc.out_features)
+        for name, weight in self.tfm.named_parameters():
+            if "linear2" in name or "self_attn.out_proj" in name:  # these branches begin by adding nothing
+                weight.zero_()
+            elif name.endswith("multihead_attn.in_proj_weight"):  # no preference among the states; values unchanged
+                queries, _, values = weight.chunk(3)
+                queries.zero_()
+                values.copy_(identity)
+            elif name.endswith("multihead_attn.out_proj.weight"):
+                weight.copy_(identity)
+
 
 class GILL(nn.Module):
     """All that is trained."""
@@ -62,6 +82,12 @@ def img_hidden(lm: Any, img: Tensor, texts: list[list[int]]) -> Tensor:
     rows = [torch.cat([embed(torch.tensor(ids, device=img.device)), img.to(lm.dtype)]) for ids in texts]
     states = lm(inputs_embeds=pad_sequence(rows, batch_first=True), use_cache=False).last_hidden_state
     return torch.stack([row[len(ids) : len(ids) + IMG_TOKENS] for row, ids in zip(states, texts, strict=True)])
+
+
+def first_embeddings(tokenizer: Any, lm: Any) -> Tensor:
+    """The [IMG] tokens begin as words after which the LM would name the subject, and not as noise."""
+    ids = tokenizer("The text ends here.\n\nPicture: A photo of the", add_special_tokens=False).input_ids
+    return lm.get_input_embeddings().weight[ids[-IMG_TOKENS:]].float()
 
 
 def paragraph(row: Row, with_title: bool) -> str:

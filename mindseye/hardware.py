@@ -32,13 +32,15 @@ def accelerator(wanted: Device, precision: Precision = "float32") -> Accelerator
     """Mixed precision for training, and the group of processes under torchrun or accelerate launch."""
     on = device(wanted)
     half = torch.float32 if on.type == "mps" else dtype(on, precision)
-    patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(days=1))  # one process may have hours more to draw
+    patience = InitProcessGroupKwargs(
+        backend=None, timeout=timedelta(days=1)
+    )  # one process may have hours more to draw
     mixed = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}[half]
     return Accelerator(cpu=on.type == "cpu", mixed_precision=mixed, kwargs_handlers=[patience])
 
 
 def sum_gradients(processes: Accelerator, weights: list[torch.nn.Parameter]) -> None:
-    """In one message. Unlike DistributedDataParallel, it lets a process run any number of backward passes, even none."""
+    """In one message. Unlike DistributedDataParallel, it allows any number of backward passes, even none."""
     if processes.num_processes > 1:
         own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
         total = processes.reduce(torch.cat([gradient.flatten() for gradient in own]))

@@ -1,4 +1,4 @@
-"""The pretrained models behind the scores, each reduced to one function. All run in float32: rounding would move them."""
+"""The pretrained models behind the scores, each reduced to one function. They run in float32 on any device."""
 
 import importlib.metadata
 import importlib.util

@@ -6,6 +6,7 @@ The attributes have the checkpoint's names.
 """
 
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ def token_bucket(offset: Tensor) -> Tensor:
 
 
 def image_places(steps: int) -> tuple[Tensor, Tensor]:
-    """Each step's position (steps) and each pair's relative cell (steps, steps). A step lies where its input code does."""
+    """Each step's position, and each pair of steps' relative cell. A step lies where its input code does."""
     before = torch.arange(steps) - 1
     row, column = before // GRID, before % GRID
     position = 1 + TABLE * row + column
@@ -147,11 +148,11 @@ class Canvas:
         future = q.new_full((steps, steps), -math.inf).triu(1)
         self.own_bias = position_bias(d.self_pos_q_linear(q), d.self_pos_k_linear(q), d.heads) + future
         self.prompt_bias = position_bias(d.cross_pos_q_linear(q), d.cross_pos_k_linear(positions), d.heads)
-        self.prompts = [layer.get_submodule("encoder_attn").memory(states) for layer in d.layers]
+        self.prompts = [cast(DecoderLayer, layer).encoder_attn.memory(states) for layer in d.layers]
         self.past = q.new_empty(len(d.layers), 2, len(prompts), d.heads, steps, q.shape[1] // d.heads)
 
     def __call__(self, ids: Tensor) -> Tensor:
-        """Feed the next inputs (rows, n), one step or many. Returns the logits of the codes after them, (rows, n, 8192)."""
+        """Feed the next inputs (rows, n), one step or many. Returns the next codes' logits, (rows, n, 8192)."""
         d, now = self.decoder, slice(self.done, end := self.done + ids.shape[1])
         x = d.code_layernorm_embedding(self.embed(ids) + d.entangled * self.raw[now])
         prompt_bias = self.prompt_bias[:, now] + self.hide

@@ -14,8 +14,8 @@ from PIL import Image
 from mindseye.article import Article
 
 STYLE = """
-body { font: 18px/1.6 Georgia, serif; color: #222; background: #fff; max-width: 42rem; margin: 3rem auto; padding: 0 1rem }
-body { overflow-wrap: break-word }
+body { font: 18px/1.6 Georgia, serif; color: #222; background: #fff; overflow-wrap: break-word }
+body { max-width: 42rem; margin: 3rem auto; padding: 0 1rem }
 h1, h2, h3, h4, table { font-family: system-ui, sans-serif; line-height: 1.3 }
 img { max-width: 100% }
 img.drawn { display: block; min-width: 160px; margin: 1.5rem auto }
@@ -31,7 +31,8 @@ def document(title: str, body: str, style: str = "") -> str:
     # The policy is a second fence: a browser would run no script even if one got through.
     policy = "default-src 'none'; style-src 'unsafe-inline'; img-src * data: file:"
     return (
-        f'<!doctype html>\n<html>\n<meta charset="utf-8">\n<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<!doctype html>\n<html>\n<meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>{escape(title)}</title>\n<style>{STYLE}{style}</style>\n{body}</html>\n"
     )

@@ -11,6 +11,7 @@ class Training:
     batch_size: int
     rate: float
     warmup: int  # steps
+    decay: bool = True  # after the warm-up the rate falls linearly to 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class ModelSet:
     finetune: Training  # a task may shorten the warm-up
     # long text -> picture
     gill: Training
+    gill_inner_rate: float  # of the mapper's inner layers, as a share of the rate
     gill_width: int
     gill_layers: int
     gill_tokens: int
@@ -59,7 +61,8 @@ PAPER = ModelSet(
     pretrain=Training(epochs=5, batch_size=40, rate=2e-5, warmup=5000),  # a guess: iNLG's were not released
     pretrain_tunes_lm=True,
     finetune=Training(epochs=20, batch_size=8, rate=2e-5, warmup=400),
-    gill=Training(epochs=15, batch_size=16, rate=3e-4, warmup=0),  # Mitra et al., section 4.3
+    gill=Training(epochs=15, batch_size=16, rate=3e-4, warmup=0, decay=False),  # Mitra et al., section 4.3
+    gill_inner_rate=1.0,
     gill_width=512,
     gill_layers=4,
     gill_tokens=2048,
@@ -95,8 +98,9 @@ POCKET = ModelSet(
     pretrain=Training(epochs=2, batch_size=16, rate=3e-4, warmup=20),
     pretrain_tunes_lm=False,
     finetune=Training(epochs=4, batch_size=8, rate=1e-4, warmup=5),
-    gill=Training(epochs=12, batch_size=16, rate=1e-3, warmup=20),
-    gill_width=256,
+    gill=Training(epochs=6, batch_size=16, rate=1e-3, warmup=10),
+    gill_inner_rate=0.01,  # at the full rate they learn a thousand rows by heart
+    gill_width=512,
     gill_layers=1,
     gill_tokens=128,
     gill_reads_title=True,

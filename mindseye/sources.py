@@ -96,7 +96,7 @@ def find_clip(name: str) -> Source:
 
 
 def must_match(path: Path, role: str, made_with: dict[str, str], given: dict[str, str]) -> None:
-    """Refuse a file that was made with another model, even one of equal width. A hub model may have moved on a commit."""
+    """Refuse a file made with another model, even of equal width. A hub model may have moved on by a commit."""
     on_hub = not given["revision"].startswith("files:")
     if made_with["revision"] != given["revision"] and not (on_hub and made_with["name"] == given["name"]):
         other = given["name"] if given["name"] != made_with["name"] else "what that name holds now"

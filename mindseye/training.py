@@ -24,7 +24,7 @@ POINTS = 10  # of a loss curve, in each epoch
 
 def settle(defaults: Training, options: Any) -> Training:
     """The set's schedule, with whatever the flags change."""
-    given = {name: getattr(options, name) for name in vars(defaults)}
+    given = {name: getattr(options, name, None) for name in vars(defaults)}
     return Training(**vars(defaults) | {name: value for name, value in given.items() if value is not None})
 
 
@@ -36,19 +36,10 @@ class Step:
 
 
 class Run:
-    """A step's batch, rate and dropout follow from the seed and its number, so a resumed run repeats an unbroken one."""
+    """A step's batch, rate and dropout follow from the seed and its number, so resuming changes nothing."""
 
-    def __init__(
-        self,
-        options: Any,
-        record: Record,
-        plan: Training,
-        examples: int,
-        optimiser: Any,
-        scaler: Any,
-        decay: bool = True,
-    ) -> None:
-        self.plan, self.examples, self.optimiser, self.scaler, self.decay = plan, examples, optimiser, scaler, decay
+    def __init__(self, options: Any, record: Record, plan: Training, examples: int, optimiser: Any, scaler: Any) -> None:
+        self.plan, self.examples, self.optimiser, self.scaler = plan, examples, optimiser, scaler
         self.seed, self.save_every = options.seed, options.save_every
         self.per_epoch = math.ceil(examples / plan.batch_size)
         self.total, self.warmup = plan.epochs * self.per_epoch, plan.warmup
@@ -64,10 +55,10 @@ class Run:
     def rate(self, step: int) -> float:
         if step < self.warmup:
             return self.plan.rate * (step + 1) / self.warmup
-        return self.plan.rate * ((self.total - step) / (self.total - self.warmup) if self.decay else 1)
+        return self.plan.rate * ((self.total - step) / (self.total - self.warmup) if self.plan.decay else 1)
 
     def __iter__(self) -> Iterator[Step]:
-        saved_at, order = time.monotonic(), []
+        saved_at, order = time.monotonic(), list[int]()
         start, quiet = self.state["step"], True if rank() else None
         for step in tqdm(range(start, self.total), "training", self.total, leave=False, initial=start, disable=quiet):
             epoch, place = divmod(step, self.per_epoch)
@@ -76,7 +67,7 @@ class Run:
                 order = torch.randperm(self.examples, generator=generator).tolist()
             torch.manual_seed(row_seed(self.seed, f"step {step}"))
             for group in self.optimiser.param_groups:
-                group["lr"] = self.rate(step)
+                group["lr"] = self.rate(step) * group.get("share", 1)
             size, last = self.plan.batch_size, place == self.per_epoch - 1
             yield Step(epoch, order[place * size : (place + 1) * size], last)
             if last:

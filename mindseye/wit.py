@@ -1,4 +1,4 @@
-"""WIT's shards, filtered as in Mitra et al., section 4.1. Each step is a generator, so 25 GB pass in constant memory."""
+"""WIT's shards, filtered as in Mitra et al., section 4.1. Each step is a generator, so the 25 GB are never held."""
 
 import gzip
 import unicodedata

@@ -74,7 +74,7 @@ class Writer(nn.Module):
         self.visual: Visual | None = None  # None is the text-only baseline
 
     def contexts(self, rows: list[Row], limit: int) -> list[list[int]]:
-        """Training and decoding both come through here. A long context loses its start, which is furthest from the target."""
+        """The same for training and decoding. A long context loses its start, which is furthest from the target."""
         self.tokenizer.truncation_side = "left"
         return self.tokenise([row.text.strip() for row in rows], limit, "contexts", special=True)
 
@@ -121,7 +121,7 @@ class Writer(nn.Module):
         return torch.cat([self.visual.mapper(v), x], dim=1), nn.functional.pad(mask, (PREFIX, 0), value=1)
 
     def forward(self, batch: list[Example], v: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """At the target positions only: logits (targets, vocabulary) and labels (targets); and t, (rows, clip_width)."""
+        """Logits (targets, vocabulary) and labels at the target positions only; and t, (rows, clip_width)."""
         lengths = [len(example.target) for example in batch]
         if self.seq2seq:
             x, mask = self.embed([example.context for example in batch], v)
@@ -155,7 +155,7 @@ class Decoder:
     def __init__(self, writer: Writer, contexts: list[list[int]], v: Tensor | None) -> None:
         self.lm, self.seq2seq = writer.lm, writer.seq2seq
         self.cache: Any = None
-        # GPT-2 goes on from the last column, so its padding must not be there. BART's encoder counts positions from the first.
+        # GPT-2 goes on from the last column, so it pads left. BART's encoder counts positions from the first.
         x, self.mask = writer.embed(contexts, v, "right" if self.seq2seq else "left")
         if self.seq2seq:
             self.encoded = self.lm.get_encoder()(inputs_embeds=x, attention_mask=self.mask).last_hidden_state

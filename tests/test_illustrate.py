@@ -37,7 +37,7 @@ def drawn():
 
 def test_the_copy_differs_only_by_its_pictures(command, model):
     source = Path("île 1.md").read_text()
-    run(f"{command} --method scene --llm {model('qwen3')} --style=-ink")
+    run(f"{command} --method scene --llm {model('qwen3')} --sbert {model('deberta')} --style=-ink")
     assert PICTURE.subn("", Path("île 1.illustrated.md").read_text()) == (source, 3)
     assert Path("île 1.md").read_text() == source
     assert Path("île 1.illustrated.html").read_text().count('src="data:image/png') == 3

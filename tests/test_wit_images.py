@@ -1,13 +1,15 @@
 import shutil
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import lines, refused, run, spy, write_rows
 
 import wit_images
-from mindseye import load, sources
+from mindseye import load, scene, sources
 from mindseye.chat import Chat, one_sentence
+from mindseye.judges import TextStates
 from mindseye.rows import Row
 
 ROWS = [
@@ -100,27 +102,31 @@ def test_captions_are_kept_and_the_llm_is_gone_before_the_renderer_loads(draw, m
 
 def test_zero_shot_cuts_the_text_and_never_the_question(draw, model, monkeypatch, capsys):
     calls = spy(monkeypatch, wit_images, "answer")
-    run(f"{draw} --llm {model('opt')} --max-tokens 160")
+    run(f"{draw} --llm {model('opt')} --max-tokens 200")
     llm, questions = calls[0]
-    assert max(map(len, questions)) <= 160 and "1 texts cut" in capsys.readouterr().out
+    assert max(map(len, questions)) <= 200 and "1 texts cut" in capsys.readouterr().out
     for text in llm.tokenizer.batch_decode(questions):
         assert wit_images.PAPER_PROMPTS[1] in text and text.endswith("Caption:")
 
 
 def test_scene_reads_all_of_a_long_text(model, monkeypatch):
-    llm, seen = chat(model("llama")), []
-
-    def answer(_, questions):
-        seen.extend(questions)
-        return [f"Note {len(seen)}."] * len(questions)
-
-    monkeypatch.setattr(wit_images, "answer", answer)
+    llm, sbert = chat(model("llama")), TextStates(sources.find(str(model("deberta")), ""), torch.device("cpu"), False)
+    calls = spy(monkeypatch, scene, "candidates")
     text = "".join(chr(ord("A") + i % 26) * 3 + str(i) for i in range(900))
-    options = wit_images.Options(None, None, method="scene", max_tokens=2048)
-    assert not wit_images.describe(llm, [Row("1", text, "T")], options)[0]["cut"]
-    read = [question.rpartition("Text: ")[2].partition("\n")[0] for question in llm.tokenizer.batch_decode(seen)]
-    assert "".join(read[:-1]) == text and read[-1].startswith("Note 1. Note 2.")
-    assert max(map(len, seen)) <= 2048
+    ((prompt, cut),) = wit_images.scenes(llm, sbert, [row := Row("1", text, "Keep", "Walls")], 2048)
+    *parts, notes = (texts[0] for _, _, texts in calls)
+    assert "".join(parts) == text and len(notes) < len(parts[0]) and not cut
+    assert max(len(scene.encode(llm, row, part)) for part in parts) <= 2048 and prompt.startswith("Keep, Walls: ")
+
+
+@pytest.mark.parametrize("family", ["opt", "llama", "qwen3"])
+def test_scene_candidates_depend_on_neither_the_batch_nor_each_other(model, family, monkeypatch):
+    llm, rows = chat(model(family)), [Row("", row["text"], row["title"]) for row in ROWS]
+    together = scene.candidates(llm, rows, [row.text for row in rows])
+    assert together == [scene.candidates(llm, [row], [row.text])[0] for row in rows]
+    topk = torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: SimpleNamespace(indices=topk(x, k).indices.flip(1)))
+    assert scene.candidates(llm, rows[:1], [rows[0].text])[0] == together[0][::-1] and len(set(together[0])) > 1
 
 
 def test_an_empty_answer_still_gives_a_prompt(draw, model, monkeypatch):

@@ -49,13 +49,13 @@ def decode_row(writer: Writer, context: list[int], v: Tensor, tokens: int) -> li
 
 @torch.no_grad()
 def score_method(drawn: list[Path], real: list[Path], models: ModelSet, device: torch.device) -> list[float]:
-    """The five scores and their floors, in batches. Nothing is kept for another method, or from a score for its floor."""
+    """The five scores and their floors, in batches. Nothing is kept for another method, or by LPIPS for its floor."""
 
     def batched(function: Any, items: list[Any]) -> list[Any]:
         return [result for start in range(0, len(items), 16) for result in function(items[start : start + 16])]
 
     def pixels(pictures: tuple[Image.Image, ...]) -> Tensor:
-        squares = np.stack([picture.resize((256, 256), Image.Resampling.BICUBIC) for picture in pictures])
+        squares = np.stack([np.array(picture.resize((256, 256), Image.Resampling.BICUBIC)) for picture in pictures])
         return torch.from_numpy(squares).permute(0, 3, 1, 2).to(device) / 127.5 - 1
 
     def with_floor(score: Any, ours: list[Any], theirs: list[Any]) -> list[float]:
@@ -65,7 +65,10 @@ def score_method(drawn: list[Path], real: list[Path], models: ModelSet, device: 
     clip = load.clip(sources.find_clip(models.scoring_clip), device)
     scores = with_floor(lambda pairs: [float(a @ b) for a, b in pairs], *(batched(clip.pictures, s) for s in sides))
 
-    distance, trunk = lpips.LPIPS(pnet_rand=True, verbose=False), judges.AlexNet(judges.find_alexnet(models.lpips), device)
+    distance, trunk = (
+        lpips.LPIPS(pnet_rand=True, verbose=False),
+        judges.AlexNet(judges.find_alexnet(models.lpips), device),
+    )
     distance.net.load_state_dict(dict(zip(distance.net.state_dict(), trunk.layers.state_dict().values(), strict=True)))
 
     def distances(pairs: list[Any]) -> list[float]:
@@ -77,5 +80,7 @@ def score_method(drawn: list[Path], real: list[Path], models: ModelSet, device: 
     captions = [batched(caption, side) for side in sides]
     for name, compare in ((models.caption_bertscore, metrics.bertscore_f1), (models.sbert, metrics.sbert_cosine)):
         states = judges.TextStates(sources.find(name, "--bertscore"), device, compare is metrics.bertscore_f1)
-        scores += with_floor(lambda pairs, f=compare: [f(*pair) for pair in pairs], *(batched(states, c) for c in captions))
+        scores += with_floor(
+            lambda pairs, f=compare: [f(*pair) for pair in pairs], *(batched(states, c) for c in captions)
+        )
     return scores + with_floor(lambda pairs: [metrics.rouge_l(*pair) for pair in pairs], *captions)

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist, median
 from typing import Any, Literal, get_args
+from unittest import mock
 
 import baselines
 import numpy as np
@@ -103,22 +104,23 @@ def stepper(model: torch.nn.Module, watched: Tensor, fused: bool) -> Callable[[]
 
 def saved_bytes(lm: Any, work: Callable[[], Any]) -> int:
     """What autograd saves inside the LM, apart from its weights."""
-    weights, saved = {weight.untyped_storage().data_ptr() for weight in lm.parameters()}, {}
-    inside = []
+    weights = {weight.untyped_storage().data_ptr() for weight in lm.parameters()}
+    passes: list[dict[int, int]] = []  # for each pass through the LM, the bytes at each address
 
     def pack(tensor: Tensor) -> Tensor:
-        if inside and (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            saved[len(passes), storage.data_ptr()] = storage.nbytes()
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            passes[-1][storage.data_ptr()] = storage.nbytes()
         return tensor
 
-    passes: list[None] = []
-    with (
-        lm.register_forward_pre_hook(lambda *_: inside.append(passes.append(None))),
-        lm.register_forward_hook(lambda *_: inside.clear()),
-        torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
-    ):
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        passes.append({})
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return forward(*arguments, **keywords)
+
+    forward = lm.forward
+    with mock.patch.object(lm, "forward", watched):
         work()
-    return sum(saved.values())
+    return sum(sum(saved.values()) for saved in passes)
 
 
 def time_gill(options: Options, device: torch.device) -> dict[str, float]:
@@ -155,7 +157,9 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
         for name, batch in (("170 on average", texts), *((f"{n} each", [[5] * (n - 8)] * 16) for n in (512, 2048))):
             torch.accelerator.reset_peak_memory_stats()
             epoch = race(options, lambda _: None, ours=lambda b=batch: ours(None, b))["ours"] * 359_800 / 16  # type: ignore[misc]
-            print(f"tokens {name}: {epoch:.0f} s an epoch, peak {torch.accelerator.max_memory_allocated() / 1e9:.1f} GB")
+            print(
+                f"tokens {name}: {epoch:.0f} s an epoch, peak {torch.accelerator.max_memory_allocated() / 1e9:.1f} GB"
+            )
     kept: dict[int, Tensor] = {}
     memory = saved_bytes(lm, lambda: padded(512)), saved_bytes(lm, lambda: ours(kept))
     print(f"saved for the backward pass: baseline {memory[0] / 1e6:.0f} MB, ours {memory[1] / 1e6:.0f} MB")
@@ -237,7 +241,7 @@ def time_render(options: Options, device: torch.device) -> dict[str, float]:
     stock.save_pretrained("sd")
     stock.to(device).set_progress_bar_config(disable=True)
     ours = load.renderer(sources.Source("sd", "--renderer", ""), device, hardware.dtype(device, "auto"))
-    sampling = {"num_inference_steps": 2, "latents": torch.randn(1, 4, 64, 64)}  # the same noise in either precision
+    noise = torch.randn(1, 4, 64, 64)  # a seed gives other noise in another precision
 
     def same(results: dict[str, Any]) -> None:
         assert np.abs(results["ours"].images - results["stock"].images).mean() < 0.02
@@ -245,8 +249,10 @@ def time_render(options: Options, device: torch.device) -> dict[str, float]:
     t = race(
         options,
         same,
-        ours=lambda: render.draw(ours, [Job("1", "a", "")], [0], sampling | {"latents": sampling["latents"].to(ours.dtype)}),  # type: ignore[attr-defined]
-        stock=lambda: stock("a", output_type="np", **sampling),
+        ours=lambda: render.draw(
+            ours, [Job("1", "a", "")], [0], {"num_inference_steps": 2, "latents": noise.to(ours.dtype)}
+        ),
+        stock=lambda: stock("a", output_type="np", num_inference_steps=2, latents=noise),
     )
     return {"render": t["stock"] / t["ours"]}
 
@@ -259,7 +265,9 @@ def time_score(options: Options, device: torch.device) -> dict[str, float]:
     write_lines(Path("rows.jsonl"), ({"text": subjects[i].sentences[0], "image": f"{i}.png"} for i in range(count)))
     folders = [Path(f"method{seed}") for seed in range(6)]
     for seed, folder in enumerate(folders):
-        render.main(render.Options(Path("rows.jsonl"), folder, "pocket", seed=seed, batch_size=32, device=options.device))
+        render.main(
+            render.Options(Path("rows.jsonl"), folder, "pocket", seed=seed, batch_size=32, device=options.device)
+        )
         index = read_folder(folder)[1]
         drawn.append([folder / index[i]["file"] for i in order])
 
@@ -283,7 +291,13 @@ def time_score(options: Options, device: torch.device) -> dict[str, float]:
 
 def main(options: Options) -> None:
     warnings.filterwarnings("ignore", module="torchvision")  # about the lpips package's old call
-    timers = {"gill": time_gill, "finetune": time_finetune, "decode": time_decode, "render": time_render, "score": time_score}
+    timers = {
+        "gill": time_gill,
+        "finetune": time_finetune,
+        "decode": time_decode,
+        "render": time_render,
+        "score": time_score,
+    }
     ratios: dict[str, float] = {}
     for part in options.only:
         torch.manual_seed(0)

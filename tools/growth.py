@@ -32,7 +32,11 @@ COMMANDS = {  # what is counted, its share of WIT's rows, the command
     "prepare coco": ("captions", 59 / 36, "prepare coco coco.json --images images --out coco.jsonl"),
     "features": ("pictures", 59 / 180, "features coco.jsonl --models pocket --out coco.npy"),
     "render": ("rows", 1, "render wit.jsonl --models pocket --out pictures"),
-    "metrics": ("texts", 1 / 10, "metrics texts.jsonl --rows texts.jsonl --out s.json --only diversity distinct_2 bleu_4 cider"),
+    "metrics": (
+        "texts",
+        1 / 10,
+        "metrics texts.jsonl --rows texts.jsonl --out s.json --only diversity distinct_2 bleu_4 cider",
+    ),
     "report": ("texts", 1 / 10, "report s.json --out report.html"),
 }
 

@@ -19,9 +19,10 @@ from mindseye.pocket.assemble import TOKENS
 OUT = pocket.FOLDER / "diffusion"
 LATENT = 16  # channels of the 8 x 8 latent
 FRAMES = (
-    "{}", "a {}", "A photograph of the {}.", "A close view of {}", "The {} in 1932", "{} near the village, seen at dusk",
-    "The history of {} in the region", "She told them all about the {}.", "An old drawing that shows {}",
-    "The best known {} of the north", "They waited a long time for the {}.", "Watercolour, {}",
+    "{}", "a {}", "A photograph of the {}.", "A close view of {}", "The {} in 1932",
+    "{} near the village, seen at dusk", "The history of {} in the region", "She told them all about the {}.",
+    "An old drawing that shows {}", "The best known {} of the north", "They waited a long time for the {}.",
+    "Watercolour, {}",
 )  # fmt: skip
 
 

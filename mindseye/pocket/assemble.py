@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from mindseye import pocket
+from mindseye import load, pocket
 from mindseye.files import cache_folder, whole
 
 TOKENS = 24  # what the renderer's text encoder reads
@@ -68,6 +68,7 @@ def assemble(name: str, revision: str) -> Path:
     out = cache_folder() / "pocket" / f"{name}-{revision.removeprefix('files:')}"
     with FileLock(f"{out}.lock"):
         if not out.exists():
+            load.transformers()  # quietly
             build = {"diffusion": diffusion, "clip": clip, "blip2": blip2, "untrained-alexnet": untrained_alexnet}[name]
             with whole(out) as draft, torch.random.fork_rng([]):
                 build(draft)
