@@ -4,7 +4,7 @@ MODELS ?= pocket
 .PHONY: demo test
 
 demo: .venv/installed
-	.venv/bin/python illustrate.py examples/island.md --out out/demo --models $(MODELS)
+	.venv/bin/python illustrate.py examples/island.md --out out/demo --pictures 5 --models $(MODELS)
 
 test: .venv/installed
 	.venv/bin/python -m pytest -m "not slow"

@@ -172,3 +172,10 @@ def train_unet(unet: UNet2DConditionModel, states: Tensor, subjects: Tensor, ste
     fit("unet", unet.to(memory_format=torch.channels_last).parameters(), loss, steps, 1.5e-3)
     unet.to(torch.float16, memory_format=torch.contiguous_format).save_pretrained(OUT / "unet")
     scheduler.save_pretrained(OUT / "scheduler")
+
+
+def replace_reader(taught: UNet2DConditionModel) -> None:
+    """The rest of the UNet knows only the subjects' units, so new cue words need only a new reader."""
+    unet = UNet2DConditionModel.from_pretrained(OUT / "unet")
+    unet.add_embedding = taught.add_embedding
+    unet.half().save_pretrained(OUT / "unet")

@@ -17,13 +17,13 @@ import pocket_renderer
 import torch
 import tyro
 
-Part = Literal["vae", "unet", "clip", "blip2"]
+Part = Literal["vae", "unet", "reader", "clip", "blip2"]
 
 
 @dataclass
 class Options:
     only: tuple[Part, ...] = ("vae", "unet", "clip", "blip2")
-    """What to train. A new vae needs a new unet."""
+    """What to train. A new vae needs a new unet. After changing only cue words or sentences, reader is enough."""
     font: Path = Path("/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf")
     """Noto Color Emoji."""
     wordnet: Path = Path("/usr/share/wordnet")
@@ -37,10 +37,14 @@ def main(options: Options) -> None:
         if part == "vae":
             pocket_renderer.draw_glyphs(options.font)
             pocket_renderer.train_vae()
-        elif part == "unet":
+        elif part in ("unet", "reader"):
             states, labels = pocket_renderer.prompts(options.wordnet)
             unet = pocket_renderer.new_unet()
-            pocket_renderer.train_unet(unet, states, pocket_renderer.train_reader(unet, states, labels))
+            subjects = pocket_renderer.train_reader(unet, states, labels)
+            if part == "unet":
+                pocket_renderer.train_unet(unet, states, subjects)
+            else:
+                pocket_renderer.replace_reader(unet)
         elif part == "clip":
             pocket_judges.train_clip()
         else:
