@@ -17,12 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
-from tyro.conf import Positional
-
 from mindseye import cli, hardware, load, records, sets, sources
 from mindseye.arrays import GrowingArray, mapped
 from mindseye.cli import Refusal, say
@@ -30,6 +24,12 @@ from mindseye.files import digest, relative
 from mindseye.journal import batches
 from mindseye.pictures import Unreadable, open_picture, picture_digest, read_folder
 from mindseye.rows import read_rows
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tyro.conf import Positional
 
 
 @dataclass

@@ -19,11 +19,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from tyro.conf import Positional
-
 from mindseye import cli, hardware, records, sets, sources, training
 from mindseye.arrays import Features, read_features
 from mindseye.cli import Refusal, say
@@ -31,6 +26,11 @@ from mindseye.files import digest
 from mindseye.rows import read_rows
 from mindseye.tasks import TASKS, TaskName
 from mindseye.writer import Example, Visual, Writer
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tyro.conf import Positional
 
 
 @dataclass

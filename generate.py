@@ -18,10 +18,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-from tyro.conf import Positional
-
 from mindseye import cli, hardware, records, sources
 from mindseye.arrays import read_features
 from mindseye.cli import Refusal, say
@@ -30,6 +26,10 @@ from mindseye.journal import Journal, batches
 from mindseye.rows import read_rows, row_seed
 from mindseye.tasks import TASKS
 from mindseye.writer import Decoder, Visual, Writer
+
+import torch
+from torch import Tensor
+from tyro.conf import Positional
 
 
 @dataclass

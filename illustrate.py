@@ -22,14 +22,14 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
-from tyro.conf import Positional
-
 from mindseye import cli, page, prompt_file, records
 from mindseye.article import Article, Passage
 from mindseye.cli import Refusal, say
 from mindseye.files import digest, file_digest, hidden, write_lines, write_text
 from mindseye.pictures import read_folder
 from mindseye.rows import Row
+
+from tyro.conf import Positional
 
 
 @dataclass

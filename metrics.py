@@ -24,16 +24,16 @@ from math import prod
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from tyro.conf import Positional
-
 from mindseye import cli, hardware, judges, load
 from mindseye.cli import Refusal
 from mindseye.journal import batches
 from mindseye.pictures import open_picture
 from mindseye.scoresheet import PictureSheet, Sheet, TextSheet, mean
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tyro.conf import Positional
 
 TextMetric = Literal[
     "rep_2", "rep_3", "rep_4", "diversity", "distinct_2", "distinct_2_chars",

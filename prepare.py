@@ -25,14 +25,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tyro.conf import Positional
-
 from mindseye import cli, records, wikimedia, wit
 from mindseye.cli import Refusal, say
 from mindseye.files import digest, file_digest, read_text, write_lines
 from mindseye.pocket import data as pocket_data
 from mindseye.rows import MAX_FILE_MEGABYTES, Row, read_objects, row_seed, to_rows
 from mindseye.tables import read_table
+
+from tyro.conf import Positional
 
 
 @dataclass
@@ -166,8 +166,9 @@ def wit_rows(options: Options, dropped: Dropped) -> Iterator[Row]:
         raise Refusal(
             "--contact: Wikimedia wants your e-mail address or web page (or use --no-instance-filter --no-download)"
         )
+    contact, options.contact = options.contact or "", None  # records get passed around, so it stays out of them
     cache = options.out.parent / ".wikimedia"
-    client = wikimedia.Wikimedia(options.contact or "", cache, options.wikipedia, options.wikidata, options.mirror)
+    client = wikimedia.Wikimedia(contact, cache, options.wikipedia, options.wikidata, options.mirror)
     entries = sampled(wit.entries(options.source, dropped))
     if options.instance_filter:
         entries = wit.of_drawable_types(entries, client, dropped)

@@ -17,11 +17,6 @@ finetune.py starts from the stock one.
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from tyro.conf import Positional
-
 from mindseye import cli, hardware, records, sets, sources, training
 from mindseye.arrays import Features, read_features
 from mindseye.cli import say
@@ -29,6 +24,11 @@ from mindseye.journal import batches
 from mindseye.rows import read_rows
 from mindseye.tasks import TASKS, TaskName
 from mindseye.writer import Example, Visual, Writer
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tyro.conf import Positional
 
 
 @dataclass

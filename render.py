@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from tyro.conf import Positional
-
 from mindseye import cli, records, sets
 from mindseye.drawing import Easel, Job
 from mindseye.rows import read_rows
+
+import torch
+from tyro.conf import Positional
 
 
 @dataclass

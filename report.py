@@ -17,13 +17,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import numpy as np
-from tyro.conf import Positional
-
 from mindseye import cli, page, records, sets
 from mindseye.cli import Refusal, say
 from mindseye.figures import STYLE, Markup, curves, note, table, tag, thumbnail
 from mindseye.files import file_digest
+
+import numpy as np
+from tyro.conf import Positional
 
 
 @dataclass

@@ -21,14 +21,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from accelerate import Accelerator
-from accelerate.utils import gather_object
-from torch import Tensor
-from tyro.conf import Positional
-
 from mindseye import cli, gill, hardware, load, records, sets, sources, training
 from mindseye.arrays import Features, read_features
 from mindseye.cli import Refusal, say
@@ -36,6 +28,14 @@ from mindseye.files import file_digest
 from mindseye.gill import GILL, IMG_TOKENS
 from mindseye.journal import batches
 from mindseye.rows import read_rows
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from torch import Tensor
+from tyro.conf import Positional
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Options:
 
 
 READ_TOKENS = 768  # in one pass over paragraphs. Small groups of like length waste little on padding
-HELD_TOKENS = 6144  # whose keys and values one pass over [IMG] tokens attends to: 3 GB for Vicuna-7B
+HELD_TOKENS = 4096  # whose keys and values one pass over [IMG] tokens attends to: 2 GB for Vicuna-7B
 
 
 def generation_l2(output: Tensor, target: Tensor) -> Tensor:

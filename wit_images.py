@@ -20,11 +20,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from accelerate.utils import gather_object
-from torch import Tensor
-from tyro.conf import Positional
-
 from mindseye import chat, cli, gill, hardware, load, records, scene, sets, sources
 from mindseye.chat import Chat, one_sentence
 from mindseye.cli import Refusal, say
@@ -34,6 +29,11 @@ from mindseye.journal import Journal, batches
 from mindseye.judges import TextStates
 from mindseye.rows import Row, read_rows
 from mindseye.sources import Source
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from tyro.conf import Positional
 
 
 @dataclass

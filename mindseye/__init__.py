@@ -13,3 +13,5 @@ os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else loading .bin weights writes to the hub
+# On Linux, huge pages make a large tensor several times quicker to allocate. A training step allocates many.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from mindseye import records
 from mindseye.cli import Refusal, say
 from mindseye.files import digest, hidden
 from mindseye.journal import batches
 from mindseye.rows import Row, shuffled_partners
+
+import numpy as np
+import torch
+from torch import Tensor
 
 HEADER_BYTES = 128  # of an .npy file whose shape has a few axes
 

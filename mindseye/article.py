@@ -1,14 +1,15 @@
 """An article in Markdown or plain text: finding its prose, and adding lines to it without touching the rest."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+
+from mindseye.files import read_text
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from mdit_py_plugins.footnote import footnote_plugin
-
-from mindseye.files import read_text
 
 MAX_MEGABYTES = 5  # more than War and Peace
 
@@ -44,7 +45,7 @@ def parser(plain_text: bool) -> MarkdownIt:
 
 def words(inline: Token, kinds: tuple[str, ...] = ("text", "code_inline")) -> str:
     pieces = (c.content if c.type in kinds else " " * c.type.endswith("break") for c in inline.children or [])
-    return " ".join("".join(pieces).split())
+    return " ".join(unicodedata.normalize("NFC", "".join(pieces)).split())
 
 
 class Article:
@@ -52,6 +53,7 @@ class Article:
         self.lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", source)  # with their ends
         self.markdown = parser(plain_text)
         text = "\n".join(line.rstrip("\r\n") for line in self.lines)
+        text = re.sub(r"(?m)^(#+)\xa0", r"\1 ", text)  # a no-break space, pasted or mistyped, would unmake a heading
         front = found.group() if (found := FRONT_MATTER.match(text)) else ""
         lines = ("\n" * front.count("\n") + text[len(front) :]).split("\n")
         # `body` is what is parsed and shown. `origin` has the source's line number for each of its lines.

@@ -7,12 +7,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
 from mindseye import load
 from mindseye.cli import Refusal
 from mindseye.sources import Source
+
+import torch
+from torch import Tensor
 
 Format = Literal["auto", "plain", "vicuna", "chat"]
 LEAST_ROOM = 56  # tokens of text in a question: the notes on a text's parts must be shorter than the text

@@ -1,5 +1,6 @@
 """How a stage starts and ends: flags from its Options, one run to an output, and one line when it cannot go on."""
 
+import io
 import math
 import os
 import sys
@@ -47,6 +48,8 @@ def check_numbers(options: Any) -> None:
 def run(options_type: type, main: Callable[[Any], None], shares_work: bool = False) -> None:
     from mindseye.files import locked  # files.py imports Refusal from here
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an id in any script can be named on any console
     options: Any = tyro.cli(options_type, description=sys.modules[main.__module__].__doc__)
     try:
         check_numbers(options)

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
-
 from mindseye import hardware, load, records, sources
 from mindseye.cli import rank, say
 from mindseye.files import digest, whole, write_lines
 from mindseye.journal import Journal, batches
 from mindseye.rows import row_seed
 from mindseye.sets import SAMPLING, ModelSet
+
+import numpy as np
+import torch
+from PIL import Image
 
 TRIES = 3  # seeds that a row gets before it is marked
 OFA_CANDIDATES = 16  # as in OFA's own example. It has no guidance, and leans on CLIP's choice

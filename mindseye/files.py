@@ -4,16 +4,17 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mindseye.cli import Refusal, rank
+
 from bs4.dammit import UnicodeDammit
 from filelock import FileLock, Timeout
-
-from mindseye.cli import Refusal, rank
 
 logging.getLogger("bs4.dammit").disabled = True  # read_text says it in its own line
 
@@ -33,6 +34,10 @@ def read_text(path: Path, max_megabytes: int) -> str:
     if "\0" in text or decoded.contains_replacement_characters:
         raise Refusal(f"{path}: binary, not text")
     return text
+
+
+def read_lines(path: Path, max_megabytes: int) -> list[str]:
+    return re.split(r"\r\n?|\n", read_text(path, max_megabytes))  # splitlines() would also cut at U+2028
 
 
 def digest(*values: Any) -> str:

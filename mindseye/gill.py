@@ -10,14 +10,14 @@ The eight embeddings are a tensor of their own. The LM's table and tokenizer are
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-
 from mindseye import load, records, sources
 from mindseye.cli import Refusal
 from mindseye.rows import Row
 from mindseye.sets import RELEASED_GILL_LLM
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 IMG_TOKENS = 8
 IMG_KEY, MAPPER_KEY = "model.input_embeddings.weight", "model.gen_text_hidden_fcs.0."  # the released file's names

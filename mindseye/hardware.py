@@ -4,10 +4,10 @@ import gc
 import os
 from datetime import timedelta
 
+from mindseye.cli import Device, Precision, Refusal
+
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
-
-from mindseye.cli import Device, Precision, Refusal
 
 
 def device(wanted: Device = "auto") -> torch.device:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from mindseye.cli import processes, rank
+
+from tqdm import tqdm
 
 
 class Journal(dict[str, Any]):

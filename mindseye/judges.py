@@ -5,14 +5,14 @@ import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
+from mindseye import load, sources
+from mindseye.cli import Refusal
+from mindseye.sources import Source
+
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-
-from mindseye import load, sources
-from mindseye.cli import Refusal
-from mindseye.sources import Source
 
 # The layer that BERTScore's authors found best, by architecture and depth, so that a folder works like a hub name.
 BERTSCORE_LAYERS = {

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mindseye.cli import Refusal, out_of_memory
+from mindseye.files import digest
+from mindseye.sources import Source, is_ofa
+
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-
-from mindseye.cli import Refusal, out_of_memory
-from mindseye.files import digest
-from mindseye.sources import Source, is_ofa
 
 
 def transformers() -> Any:

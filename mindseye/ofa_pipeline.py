@@ -5,11 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from mindseye import load, ofa, sources
 from mindseye.cli import Refusal
+
+import torch
+from torch import Tensor
 
 TOKENIZER = "facebook/bart-base"  # the same vocabulary and merges as OFA's
 ASSUMED = {"attn_scale_factor": 2, "code_image_size": 256, "no_scale_embedding": True, "scale_resids": False}

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from mindseye.article import Article
+
 from markdown_it.token import Token
 from PIL import Image
-
-from mindseye.article import Article
 
 STYLE = """
 body { font: 18px/1.6 Georgia, serif; color: #222; background: #fff; overflow-wrap: break-word }

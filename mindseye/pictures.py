@@ -4,13 +4,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageOps
-
 from mindseye import records
 from mindseye.cli import Refusal
 from mindseye.files import file_digest
 from mindseye.rows import read_objects
+
+import numpy as np
+from PIL import Image, ImageOps
 
 MAX_PIXELS = 150_000_000
 FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF"]  # not EPS, which Pillow hands to Ghostscript

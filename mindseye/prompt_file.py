@@ -5,11 +5,11 @@ import textwrap
 from pathlib import Path
 
 from mindseye.cli import Refusal
-from mindseye.files import read_text
+from mindseye.files import read_lines
 
 HEADER = """\
 # Change the words after an id and run the same command: only that picture is drawn again.
-# Delete a line to get the model's prompt back.
+# Delete a line to get the model's prompt back. Lines that begin with # are written anew by each run.
 """
 
 
@@ -18,7 +18,7 @@ def read(path: Path) -> dict[str, str]:
     if not path.exists() or not path.read_bytes().strip():
         return prompts
     id = None
-    for number, line in enumerate(read_text(path, max_megabytes=5).split("\n"), 1):
+    for number, line in enumerate(read_lines(path, max_megabytes=5), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             id = None
         elif found := re.match(r"\s*([0-9a-f]{8})\s*:(.*)", line):

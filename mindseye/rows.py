@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mindseye.cli import Refusal
-from mindseye.files import digest, read_text, relative
+from mindseye.files import digest, read_lines, relative
 
 MAX_FILE_MEGABYTES = 4000  # WIT's training rows take about 500
 MAX_ROW_CHARACTERS = 1_000_000
@@ -31,7 +31,7 @@ class Row:
 
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object of a JSON Lines file, with its keys in lower case, after the place to name in a message."""
-    for number, line in enumerate(read_text(path, MAX_FILE_MEGABYTES).split("\n"), 1):  # splitlines() cuts at U+2028
+    for number, line in enumerate(read_lines(path, MAX_FILE_MEGABYTES), 1):
         where = f"{path}, line {number}"
         if len(line) > MAX_ROW_CHARACTERS:
             raise Refusal(f"{where}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
@@ -53,7 +53,8 @@ def to_rows(objects: Iterable[tuple[str, dict[str, Any]]], folder: Path, need: I
     rows: dict[str, Row] = {}
     for where, value in objects:
         if value.get("text") is None:
-            raise Refusal(f"{where}: no text field (found {', '.join(value) or 'none'})")
+            found = ", ".join(key for key in value if value[key] is not None)
+            raise Refusal(f"{where}: no text field (found {found or 'none'})")
         id, text, title, heading, image = (
             string(where, key, value.get(key)) for key in ("id", "text", "title", "heading", "image")
         )

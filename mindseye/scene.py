@@ -11,13 +11,13 @@ The paper asks for a summary, and gets dates, scores and names that no one can d
 
 import re
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from mindseye.chat import Chat, one_sentence
 from mindseye.judges import TextStates
 from mindseye.rows import Row
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 QUESTION = "Name one thing in this text that a picture could show, and where it is."
 EXAMPLES = [  # model-written

@@ -88,11 +88,7 @@ def find_clip(name: str) -> Source:
         name = name.removesuffix("-quickgelu") + "-quickgelu"
         if not (published := open_clip.get_pretrained_cfg(name, "openai")):
             raise ValueError("open_clip has no OpenAI weights of that name")
-        from huggingface_hub import hf_hub_download
-
-        return Source(
-            name, "--clip", Path(hf_hub_download(published["hf_hub"].strip("/"), "open_clip_config.json")).parent.name
-        )
+        return Source(name, "--clip", Path(open_clip.download_pretrained(published)).parent.name)
 
 
 def must_match(path: Path, role: str, made_with: dict[str, str], given: dict[str, str]) -> None:

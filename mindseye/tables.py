@@ -33,9 +33,9 @@ def read_table(path: Path, expected: list[str]) -> Iterator[tuple[str, dict[str,
 
 
 def cells_by_name(
-    path: Path, lines: Iterator[str], separator: str, skipped: int = 0
+    path: Path, lines: Iterator[str], separator: str, skipped: int = 0, strict: bool = True
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True), 0
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=strict), 0
     try:
         header = [column(name) for name in next(reader, [])]
         if repeated := [name for name in header if name and header.count(name) > 1]:
@@ -45,7 +45,9 @@ def cells_by_name(
             where, line = f"{path}, line {skipped + line + 1}", reader.line_num
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise Refusal(f"{where}: {len(cells)} fields under {len(header)} columns; put text in double quotes")
-            if any(cell.strip() for cell in cells) and [column(cell) for cell in cells] != header:
+            # Where tables were pasted together, the header comes again.
+            is_header = all(column(cell[:80]) == name for cell, name in zip(cells, header, strict=False))
+            if any(cell.strip() for cell in cells) and not is_header:
                 cells += [""] * len(header)
                 yield (
                     where,

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from tqdm import tqdm
-
 from mindseye import load
 from mindseye.cli import Refusal, rank, say
 from mindseye.files import hidden, whole
 from mindseye.records import Record
 from mindseye.rows import row_seed
 from mindseye.sets import Training
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
 
 POINTS = 10  # of a loss curve, in each epoch
 
@@ -38,7 +38,9 @@ class Step:
 class Run:
     """A step's batch, rate and dropout follow from the seed and its number, so resuming changes nothing."""
 
-    def __init__(self, options: Any, record: Record, plan: Training, examples: int, optimiser: Any, scaler: Any) -> None:
+    def __init__(
+        self, options: Any, record: Record, plan: Training, examples: int, optimiser: Any, scaler: Any
+    ) -> None:
         self.plan, self.examples, self.optimiser, self.scaler = plan, examples, optimiser, scaler
         self.seed, self.save_every = options.seed, options.save_every
         self.per_epoch = math.ceil(examples / plan.batch_size)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
-import requests
-
 from mindseye.cli import Refusal
 from mindseye.files import digest, whole
 from mindseye.journal import Journal
 from mindseye.pictures import Unreadable, open_picture
+
+import requests
 
 WIKIPEDIA = "https://en.wikipedia.org/w/api.php"
 WIKIDATA = "https://www.wikidata.org/w/api.php"

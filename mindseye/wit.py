@@ -10,13 +10,13 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
-from tqdm import tqdm
-
 from mindseye.cli import Refusal
 from mindseye.files import digest
 from mindseye.rows import Row
 from mindseye.tables import cells_by_name, column
 from mindseye.wikimedia import EXCLUDED_TYPES, Wikimedia
+
+from tqdm import tqdm
 
 COLUMNS = [
     "language", "image_url", "page_title", "section_title", "caption_reference_description",
@@ -35,7 +35,8 @@ class Entry:
 def shard(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
-            yield from tqdm(cells_by_name(path, iter(file), "\t"), path.name, leave=False, disable=None, unit=" rows")
+            lines = cells_by_name(path, iter(file), "\t", strict=False)  # no one can mend a stray quote in a shard
+            yield from tqdm(lines, path.name, leave=False, disable=None, unit=" rows")
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise Refusal(f"{path}: cut short, or not a gzip file; download it again") from None
     except UnicodeDecodeError:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-
 from mindseye import load
 from mindseye.cli import Refusal, say
 from mindseye.rows import Row
 from mindseye.sources import Source
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 PICTURE_TOKENS, PREFIX = 10, 20
 

@@ -27,7 +27,7 @@ if [ -n "${WIT:-}" ]; then
   DATA=$OUT/data
   for SPLIT in train val test; do
     [ $SPLIT = test ] && PICTURES=--download || PICTURES=--no-download
-    stage prepare.py wit "$WIT"/wit_v1.$SPLIT.*.tsv.gz $PICTURES --contact "${CONTACT:?}" --out "$DATA/$SPLIT.jsonl" ${PREPARE:-}
+    stage prepare.py wit "$WIT"/wit_v1.$SPLIT.all-*-of-*.tsv.gz $PICTURES --contact "${CONTACT:?}" --out "$DATA/$SPLIT.jsonl" ${PREPARE:-}
   done
 elif [ -z "${DATA:-}" ]; then
   DATA=$OUT/data

@@ -6,12 +6,12 @@ import shlex
 import sys
 from pathlib import Path
 
+from mindseye import cli
+
 import numpy as np
 import pytest
 from hypothesis import settings
 from PIL import Image
-
-from mindseye import cli
 
 ROOT = Path(__file__).parent.parent
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

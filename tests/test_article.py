@@ -2,14 +2,14 @@ import re
 from html.parser import HTMLParser
 from pathlib import Path
 
+import illustrate
+from mindseye import page
+from mindseye.article import Article
+
 import pytest
 from conftest import photograph
 from hypothesis import given
 from hypothesis import strategies as st
-
-import illustrate
-from mindseye import page
-from mindseye.article import Article
 
 PROSE = "The old harbour lies behind a wall of granite, and fishing boats shelter there from the gales of winter."
 NOT_PROSE = [

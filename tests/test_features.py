@@ -1,14 +1,14 @@
 from pathlib import Path
 
+from mindseye import load, pictures, sources
+from mindseye.arrays import read_features
+from mindseye.rows import read_rows
+
 import numpy as np
 import pytest
 import torch
 from conftest import interrupt, photograph, refused, run, spy, stored, write_rows
 from PIL import Image
-
-from mindseye import load, pictures, sources
-from mindseye.arrays import read_features
-from mindseye.rows import read_rows
 
 
 @pytest.fixture

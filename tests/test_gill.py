@@ -1,15 +1,15 @@
 from pathlib import Path
 
+import wit_finetune
+import wit_images
+from mindseye import gill, load, sources, training
+
 import parity
 import pytest
 import torch
 import transformers
 from conftest import interrupt, pictures, refused, run, same_pictures, spy, stored, write_rows
 from parity import close
-
-import wit_finetune
-import wit_images
-from mindseye import gill, load, sources, training
 
 FAMILIES = ["opt", "llama", "gpt2"]
 TEXTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]

@@ -4,11 +4,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
-from conftest import ROOT, interrupt, lines, refused, run, spy
-
 import illustrate
 import wit_images
+
+import pytest
+from conftest import ROOT, interrupt, lines, refused, run, spy
 
 PICTURE = re.compile(r"\r?\n\r?\n!\[.+\]\(.+\.pictures/\w+\.png\)")
 

@@ -3,10 +3,10 @@ import subprocess
 import sys
 import tomllib
 
+from mindseye.__main__ import STAGES
+
 import pytest
 from conftest import ROOT, run
-
-from mindseye.__main__ import STAGES
 
 
 def imported(path):

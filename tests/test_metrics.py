@@ -1,6 +1,9 @@
 import json
 from pathlib import Path
 
+import metrics
+from mindseye import judges, load, sources
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +11,6 @@ from conftest import lines, photograph, refused, run, spy, stored, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-
-import metrics
-from mindseye import judges, load, sources
 
 CPU = torch.device("cpu")
 

@@ -2,14 +2,14 @@ import argparse
 import shutil
 from pathlib import Path
 
+from mindseye import load, ofa, ofa_pipeline, sources
+from mindseye.cli import Refusal
+
 import parity
 import pytest
 import torch
 from conftest import lines, pictures, refused, run, stored, write_rows
 from parity import close
-
-from mindseye import load, ofa, ofa_pipeline, sources
-from mindseye.cli import Refusal
 
 
 class Callback:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from mindseye import judges, load, pocket, sources
+
 import pytest
 import torch
 from conftest import ROOT, lines, run, write_rows
 from PIL import Image
-
-from mindseye import judges, load, pocket, sources
 
 pytestmark = pytest.mark.download
 CPU = torch.device("cpu")

@@ -7,11 +7,11 @@ import sys
 import time
 from pathlib import Path
 
+from mindseye.gill import IMG_KEY
+
 import pytest
 import torch
 from conftest import ROOT, lines, pictures, run, same_pictures, stored, write_rows
-
-from mindseye.gill import IMG_KEY
 
 
 def script(command):

@@ -101,9 +101,9 @@ def test_a_tutorials_commands_run(tutorial):
 
 
 def test_the_demo_draws_what_its_passages_are_about():
-    from PIL import Image
-
     from mindseye import pocket
+
+    from PIL import Image
 
     run(f"illustrate {ROOT}/examples/island.md --models pocket --pictures 5 --out .")
     drawn = pocket.recognise(

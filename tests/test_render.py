@@ -1,16 +1,17 @@
 import errno
+import json
 import shutil
 from pathlib import Path
+
+import render
+from mindseye import files, load, sources
+from mindseye.rows import row_seed
 
 import numpy as np
 import pytest
 import torch
 from conftest import interrupt, lines, pictures, refused, run, same_pictures, spy, stored, write_rows
 from PIL import Image
-
-import render
-from mindseye import files, load, sources
-from mindseye.rows import row_seed
 
 ROWS = [{"id": "../a", "text": "a dog"}, {"id": "b", "text": "a cat"}, {"id": "c", "text": "long " * 40}]
 
@@ -136,3 +137,12 @@ def test_an_output_that_is_not_ours_or_is_in_use_is_refused(draw):
     with files.locked(Path("busy")):
         assert refused(f"{draw} --out busy") == "busy: another run is writing it"
     assert refused(f"{draw} --out p --batch-size 0") == "--batch-size 0: must be more than 0"
+
+
+def test_a_pipeline_folder_cannot_run_its_own_code(draw, model):
+    shutil.copytree(model("sd"), "sly")
+    Path("sly/unet/mine.py").write_text("open('ran', 'w')\nfrom diffusers import UNet2DConditionModel")
+    Path("sly/model_index.json").write_text(
+        json.dumps(stored("sly/model_index.json") | {"unet": ["mine", "UNet2DConditionModel"]})
+    )
+    assert "cannot load" in refused(f"{draw} --out p --renderer sly") and not Path("ran").exists()

@@ -2,12 +2,12 @@ import json
 import re
 from pathlib import Path
 
+import report
+from mindseye import sets
+
 import numpy as np
 import pytest
 from conftest import photograph, refused, run, stored, write_rows
-
-import report
-from mindseye import sets
 
 
 def words(path="r.html"):

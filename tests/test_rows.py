@@ -1,16 +1,16 @@
 import json
 from pathlib import Path
 
-import pytest
-from conftest import refused
-from hypothesis import given
-from hypothesis import strategies as st
-
 from mindseye import records
 from mindseye.cli import Refusal
 from mindseye.files import write_lines, write_text
 from mindseye.journal import Journal
 from mindseye.rows import Row, read_rows, shuffled_partners
+
+import pytest
+from conftest import refused
+from hypothesis import given
+from hypothesis import strategies as st
 
 WORDS = st.text(min_size=1).filter(str.strip)
 
@@ -25,7 +25,7 @@ def test_rows_come_back_as_they_were_written(values):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_rows_as_people_save_them(encoding):
     Path("r.jsonl").write_bytes(
-        '\r\n{"ID": 7, " Text": "café – naïve"}\r\n\r\n{"text": "b", "references": "c"}'.encode(encoding)
+        '\r\n{"ID": 7, " Text": "café – naïve"}\r\r{"text": "b", "references": "c"}'.encode(encoding)
     )
     assert read_rows(Path("r.jsonl")) == [Row("7", "café – naïve"), Row("2", "b", references=["c"])]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
+from mindseye import wikimedia, wit
+
 import pytest
 from conftest import lines, photograph, refused, run, stored
-
-from mindseye import wikimedia, wit
 
 UPLOAD = "https://upload.wikimedia.org/wikipedia/commons/a/ab"
 ITEMS = {"Douglas Adams": "Q42", "Los Angeles": "Q65", "Deleted": "Q6"}
@@ -137,6 +137,7 @@ def test_types_are_looked_up_in_batches_through_redirects_and_only_once(server):
         query["maxlag"] == "5" and "mindseye/0.1 (me@example.org) requests/" in agent
         for _, query, agent in server.requests
     )
+    assert "me@example.org" not in Path("r.jsonl.json").read_text()
     assert 17 in server.slept and min(server.slept[1:]) >= 0.3
     server.requests.clear()
     run(f"{server.command} --no-download")

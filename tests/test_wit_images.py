@@ -2,15 +2,15 @@ import shutil
 import weakref
 from types import SimpleNamespace
 
-import pytest
-import torch
-from conftest import lines, refused, run, spy, write_rows
-
 import wit_images
 from mindseye import load, scene, sources
 from mindseye.chat import Chat, one_sentence
 from mindseye.judges import TextStates
 from mindseye.rows import Row
+
+import pytest
+import torch
+from conftest import lines, refused, run, spy, write_rows
 
 ROWS = [
     {"text": "The keep was raised in 1180.", "title": "Dover Castle", "references": ["A stone keep"]},

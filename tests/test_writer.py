@@ -4,19 +4,19 @@ import functools
 import math
 from pathlib import Path
 
-import numpy as np
-import pytest
-import torch
-from conftest import interrupt, lines, refused, run, spy, stored, write_rows
-from PIL import Image
-from safetensors.torch import load_file
-
 import finetune
 import generate
 import pretrain_mapper
 from mindseye import sources, training
 from mindseye.rows import Row
 from mindseye.writer import PREFIX, Decoder, Example, Visual, Writer
+
+import numpy as np
+import pytest
+import torch
+from conftest import interrupt, lines, refused, run, spy, stored, write_rows
+from PIL import Image
+from safetensors.torch import load_file
 
 FAMILIES = ["gpt2", "bart", "t5"]
 BATCH = [Example(0, [5, 6, 7, 8], [9, 0, 10]), Example(1, [11], [12, 13, 14, 15, 16])]  # 0 is "!"

@@ -4,18 +4,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import metrics
+from mindseye import judges, load, sources
+from mindseye.gill import GILL, IMG_TOKENS
+from mindseye.sets import ModelSet
+from mindseye.writer import PREFIX, Example, Writer
+
 import lpips
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-
-import metrics
-from mindseye import judges, load, sources
-from mindseye.gill import GILL, IMG_TOKENS
-from mindseye.sets import ModelSet
-from mindseye.writer import PREFIX, Example, Writer
 
 
 def gill_loss(causal_lm: Any, model: GILL, texts: list[list[int]], targets: Tensor, length: int) -> Tensor:

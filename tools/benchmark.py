@@ -22,13 +22,6 @@ from statistics import NormalDist, median
 from typing import Any, Literal, get_args
 from unittest import mock
 
-import baselines
-import numpy as np
-import torch
-import tyro
-from PIL import Image
-from torch import Tensor
-
 import finetune
 import generate
 import metrics
@@ -40,6 +33,13 @@ from mindseye.files import write_lines
 from mindseye.pictures import read_folder
 from mindseye.rows import shuffled_order
 from mindseye.writer import Decoder, Example, Visual, Writer
+
+import baselines
+import numpy as np
+import torch
+import tyro
+from PIL import Image
+from torch import Tensor
 
 Part = Literal["gill", "finetune", "decode", "render", "score"]
 

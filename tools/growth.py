@@ -19,12 +19,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+from mindseye import wit
+from mindseye.files import write_lines
+
 import numpy as np
 import tyro
 from PIL import Image
-
-from mindseye import wit
-from mindseye.files import write_lines
 
 WORDS = [f"w{i}" for i in range(5000)]
 COMMANDS = {  # what is counted, its share of WIT's rows, the command
@@ -71,9 +71,9 @@ def measure(command: str) -> tuple[float, float]:
     """Seconds and peak megabytes, in a process of its own."""
     stage, *arguments = command.split()
     if stage in ("render", "features"):
-        import torch
-
         from mindseye import load
+
+        import torch
 
         grey = np.full((2, 2, 3), 0.5)
         model = SimpleNamespace(encode_image=lambda pixels: torch.ones(len(pixels), 512))

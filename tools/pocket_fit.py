@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
+from mindseye import pocket
+
 import torch
 from torch import Tensor, nn
 from tqdm import trange
-
-from mindseye import pocket
 
 
 def fit(name: str, weights: Iterable[nn.Parameter], loss: Callable[[], Tensor], steps: int, rate: float) -> None:

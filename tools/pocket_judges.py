@@ -1,5 +1,8 @@
 """Train the pocket models that look at pictures: CLIP's projection, and a tiny BLIP-2."""
 
+from mindseye import pocket
+from mindseye.pocket.assemble import clip_towers
+
 import timm
 import torch
 import torch.nn.functional as F
@@ -17,9 +20,6 @@ from transformers import (
     BlipImageProcessor,
     GPT2Tokenizer,
 )
-
-from mindseye import pocket
-from mindseye.pocket.assemble import clip_towers
 
 
 def roughen(pixels: Tensor) -> Tensor:

@@ -3,6 +3,9 @@
 import random
 from pathlib import Path
 
+from mindseye import hardware, pocket
+from mindseye.pocket.assemble import TOKENS
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,9 +15,6 @@ from pocket_fit import fit, glyph_pixels
 from torch import Tensor
 from tqdm import trange
 from transformers import AutoModel, AutoTokenizer
-
-from mindseye import hardware, pocket
-from mindseye.pocket.assemble import TOKENS
 
 OUT = pocket.FOLDER / "diffusion"
 LATENT = 16  # channels of the 8 x 8 latent

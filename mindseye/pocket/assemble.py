@@ -4,12 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+from mindseye import load, pocket
+from mindseye.files import cache_folder, whole
+
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
-
-from mindseye import load, pocket
-from mindseye.files import cache_folder, whole
 
 TOKENS = 24  # what the renderer's text encoder reads
 

@@ -4,11 +4,11 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
-from PIL import Image
-
 from mindseye import pocket
 from mindseye.pocket import Subject
 from mindseye.rows import Row
+
+from PIL import Image
 
 VERBS = {"see": "sees", "find": "finds", "draw": "draws", "like": "likes", "study": "studies", "describe": "describes"}
 PEOPLE = ("teacher", "child", "painter", "visitor")
