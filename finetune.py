@@ -141,7 +141,7 @@ def main(options: Options) -> None:
     if weight and switch >= plan.epochs:
         raise Refusal(f"--switch {switch}: the last epoch is {plan.epochs - 1}; --contrastive 0 turns that loss off")
     inputs = [row.references for row in rows], features and features.record["digest"], pretrained.get("digest")
-    record = records.new("finetune", options, models.name, used, rows, *inputs)
+    record = records.new("finetune", options, models.name, used, rows, models, task, *inputs)
     if records.up_to_date(options.out, record, folder=True):
         return
     name = "shuffled pictures" if options.shuffle_pictures else "prefix + contrastive" if weight else "prefix only"

@@ -99,7 +99,9 @@ def main(options: Options) -> None:
     models = sets.choose(options.models, features.record)
     lm = sources.find(options.lm or TASKS[options.task].lm(models), "--lm")
     inputs = [(f.record["digest"], [(row.id, row.references) for row in f.rows]) for f in (features, val)]
-    record = records.new("pretrain_mapper", options, models.name, {"lm": lm.noted, "clip": clip}, features.rows, inputs)
+    record = records.new(
+        "pretrain_mapper", options, models.name, {"lm": lm.noted, "clip": clip}, features.rows, models, inputs
+    )
     if records.up_to_date(options.out, record):
         return
 

@@ -114,10 +114,12 @@ def picture_section(runs: list[Run], examples: int) -> list[Markup]:
     names = [name for name in COLUMNS if all(name in run.sheet["scores"] for run in runs)]
     if not names:
         raise Refusal(f"{runs[0].path}: no score of it is in all the other files; see metrics.py --only")
-    similarity = (
-        "BLIP-2 similarity" if runs[0].sheet["settings"].get("captioner_type") == "blip-2" else "Caption similarity"
-    )
-    header = [COLUMNS[name].format(similarity) for name in names]
+    settings = runs[0].sheet["settings"]
+    header = [
+        COLUMNS[name].format("BLIP-2 similarity" if settings.get("blip2") else "Caption similarity") for name in names
+    ]
+    if "lpips" in names and "untrained" in settings["models"]["lpips"]["name"]:
+        header[names.index("lpips")] += " (untrained)"
     values = [np.array([[run.rows[id][name] for name in names] for id in ids]) for run in runs]  # (rows, scores) each
 
     lines: list[list[Any]] = []

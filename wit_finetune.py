@@ -243,7 +243,7 @@ def main(options: Options) -> None:
         options.gill and file_digest(options.gill),
     )
     record = records.new(
-        "wit_finetune", options, models.name, {"llm": llm.noted, "renderer": renderer}, targets.rows, inputs
+        "wit_finetune", options, models.name, {"llm": llm.noted, "renderer": renderer}, targets.rows, models, inputs
     )
     if records.up_to_date(options.out, record):
         return

@@ -120,13 +120,8 @@ def scenes(llm: Chat, sbert: TextStates, rows: list[Row], window: int) -> list[t
 def captions(rows: list[Row], used: dict[str, Source], options: Options, easel: Easel) -> list[str]:
     """Ask the LLM about the rows that it has not yet been asked about."""
     wording = file_digest(Path(scene.__file__)) if options.method == "scene" else PAPER_PROMPTS[options.prompt]
-    asked = (
-        [model.revision for model in used.values()],
-        wording,
-        options.llm_format,
-        options.max_tokens,
-        options.precision,
-    )
+    revisions = [model.revision for model in used.values()]
+    asked = revisions, wording, options.llm_format, options.max_tokens, options.precision
     keys = [digest(asked, row.title, row.heading, row.text) for row in rows]
     journal = Journal(options.out / ".captions")
     if todo := sorted(journal.missing(keys, shared_out=True), key=lambda i: -len(rows[i].text)):  # little padding
@@ -209,7 +204,7 @@ def from_gill(rows: list[Row], options: Options, path: Path, prepared: records.R
     jobs = [Job(row.id, text, gill.paragraph(row, True), origin) for row, text in zip(rows, texts, strict=True)]
     record = begin(rows, options, models, easel, {"llm": llm}, origin, texts)
     record["run"]["name"] += f", {path.name}"
-    record["run"] |= {"checkpoint": origin, "released": not trained, "curves": trained.get("curves")}
+    record["run"] |= {"released": not trained, "curves": trained.get("curves")}
 
     states = imagine(model, llm, todo := easel.missing(jobs), max_tokens, easel)
     hardware.release()
@@ -222,12 +217,8 @@ def begin(
 ) -> records.Record:
     noted = easel.models | {role: model.noted for role, model in used.items()}
     easel.begin(record := records.new("wit_images", options, models.name, noted, rows, *inputs))
-    name = [
-        options.method,
-        Path(used["llm"].name).name if used else "",
-        f"best of {easel.best_of}" * (easel.best_of > 1),
-    ]
-    return record | {"run": {"name": ", ".join(filter(None, name)), "seed": options.seed}}
+    llm, best_of = Path(used["llm"].name).name if used else "", f"best of {easel.best_of}" if easel.clip else ""
+    return record | {"run": {"name": ", ".join(filter(None, [options.method, llm, best_of])), "seed": options.seed}}
 
 
 def main(options: Options) -> None:

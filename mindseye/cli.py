@@ -4,7 +4,7 @@ import io
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import tyro
@@ -14,6 +14,7 @@ Device = Literal["auto", "cuda", "mps", "cpu"]
 Precision = Literal["auto", "float32"]
 
 MAY_BE_ZERO = {"seed", "guidance", "contrastive", "switch", "warmup", "save_every", "cache_gb", "workers"}
+MEMORY_OPTIONS = ("batch_size", "max_tokens", "cache_gb")
 FRACTIONS = {"fraction", "top_p"}
 
 
@@ -51,32 +52,35 @@ def run(options_type: type, main: Callable[[Any], None], shares_work: bool = Fal
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an id in any script can be named on any console
     options: Any = tyro.cli(options_type, description=sys.modules[main.__module__].__doc__)
+    output = getattr(options, "output", options.out)
     try:
         check_numbers(options)
         if processes() > 1 and not shares_work:
             raise Refusal("this stage runs as one process; only render, wit_images and wit_finetune share out work")
-        with locked(getattr(options, "output", options.out)):
+        with locked(output):
             main(options)
-    except Refusal as refusal:
-        sys.exit(" ".join(str(refusal).splitlines()))
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from what was saved.", file=sys.stderr)
-        sys.exit(130)
-    except OSError as error:
-        sys.exit(f"{error.filename or options.out}: {error.strerror or error}")
-    except Exception as error:
-        if disk_full(error):
-            sys.exit(f"{options.out}: No space left on device")
-        if not out_of_memory(error):
-            raise
-        flags = [f"--{name.replace('_', '-')}" for name in ("batch_size", "max_tokens") if hasattr(options, name)]
-        sys.exit(f"Out of memory: lower {' or '.join(flags) or '--fraction'}, or choose smaller --models.")
+    except (Exception, KeyboardInterrupt) as error:
+        chain = list(causes(error))  # torch and safetensors wrap Ctrl-C, or a full disk, in errors of their own
+        if any(isinstance(cause, KeyboardInterrupt) for cause in chain):
+            print("Interrupted. The same command goes on from what was saved.", file=sys.stderr)
+            sys.exit(130)
+        if isinstance(error, Refusal):
+            sys.exit(" ".join(str(error).splitlines()))
+        if any("No space left" in str(cause) for cause in chain):
+            sys.exit(f"{output}: No space left on device")
+        if out_of_memory(error):
+            flags = [f"--{name.replace('_', '-')}" for name in MEMORY_OPTIONS if hasattr(options, name)]
+            sys.exit(f"Out of memory: lower {' or '.join(flags) or 'the size of the input'}.")
+        if isinstance(error, OSError):
+            sys.exit(f"{error.filename or output}: {error.strerror or error}")
+        raise
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__context__
 
 
 def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error)
-
-
-def disk_full(error: BaseException | None) -> bool:
-    """torch and safetensors wrap the system's error in their own."""
-    return error is not None and ("No space left" in str(error) or disk_full(error.__context__))

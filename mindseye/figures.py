@@ -16,7 +16,7 @@ td, th { font-variant-numeric: tabular-nums }
 .gallery td, .gallery th { min-width: 7rem; font-size: 13px; padding: .35rem }
 .gallery td:first-child { min-width: 14rem }
 .gallery img { width: 7rem }
-svg { margin: 0 1rem 1rem 0; font-size: 11px }
+figure { display: inline-block; width: 306px; margin: 0 1rem 1rem 0; font-size: 12px }
 """
 COLOURS = ("#1f6fb2", "#c8501e", "#2b8a3e")
 
@@ -51,14 +51,13 @@ def thumbnail(path: Path) -> Markup:
 
 
 def curves(title: str, losses: dict[str, list[list[float]]], switch: int | None) -> Markup:
-    left, top, width, height = 36, 38, 250, 130
+    left, top, width, height = 36, 22, 250, 130
     epochs, most = (max(point[axis] for points in losses.values() for point in points) or 1 for axis in (0, 1))
 
     def at(epoch: float, value: float) -> tuple[float, float]:
         return round(left + width * epoch / epochs, 1), round(top + height * (1 - value / most), 1)
 
     parts = [
-        tag("text", title, x=0, y=12, font_weight="bold"),
         tag("path", d=f"M{left} {top}v{height}h{width}", stroke="#999", fill="none"),
     ]
     parts += [
@@ -73,10 +72,11 @@ def curves(title: str, losses: dict[str, list[list[float]]], switch: int | None)
         line = " ".join("{},{}".format(*at(*point)) for point in points)
         parts += [
             tag("polyline", points=line, stroke=colour, fill="none"),
-            tag("text", name, x=left + 85 * i, y=28, fill=colour),
+            tag("text", name, x=left + 85 * i, y=12, fill=colour),
         ]
     if switch is not None:
         x = at(switch, 0)[0]
         parts.append(tag("path", d=f"M{x} {top}v{height}", stroke="#666", stroke_dasharray=3))
         parts.append(tag("text", f"switch, {switch}", x=x, y=top + height + 26, text_anchor="middle"))
-    return tag("svg", *parts, width=left + width + 20, height=top + height + 30, role="img")
+    plot = tag("svg", *parts, width=left + width + 20, height=top + height + 30, role="img")
+    return tag("figure", tag("figcaption", title), plot)

@@ -204,5 +204,8 @@ class PictureSheet(Sheet):
 
     def write(self) -> None:
         if "captioner" in self.models:
-            self.summary["settings"]["captioner_type"] = load.config(self.models["captioner"]).model_type
+            config = load.config(self.models["captioner"])  # the published BLIP-2s see through ViT-g, 1408 wide
+            self.summary["settings"]["blip2"] = (
+                config.model_type == "blip-2" and config.vision_config.hidden_size == 1408
+            )
         super().write()

@@ -14,6 +14,8 @@ from conftest import interrupt, lines, pictures, refused, run, same_pictures, sp
 from PIL import Image
 
 ROWS = [{"id": "../a", "text": "a dog"}, {"id": "b", "text": "a cat"}, {"id": "c", "text": "long " * 40}]
+WRAPPED = RuntimeError("as torch.save reports Ctrl-C")
+WRAPPED.__context__ = KeyboardInterrupt()
 
 
 @pytest.fixture
@@ -103,6 +105,7 @@ def test_half_precision_weights_load_in_either_precision(draw, model):
     ("owner", "name", "error", "message"),
     [
         (render, "draw", KeyboardInterrupt, "130"),
+        (render, "draw", WRAPPED, "130"),
         (render, "draw", torch.OutOfMemoryError("CUDA out of memory"), "lower --batch-size"),
         (Image.Image, "save", OSError(errno.ENOSPC, "No space left on device"), "p: No space left"),
     ],
