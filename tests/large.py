@@ -13,6 +13,8 @@ import transformers as tf
 from conftest import ROOT
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
+SPECIAL = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
+
 
 def config(folder, **changes):
     return json.loads((folder / "config.json").read_text()) | changes
@@ -34,8 +36,7 @@ def save_bin(model, out, shards=1):
 
 def opt_tokenizer():
     """bart-base has OPT's vocabulary."""
-    names = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
-    return tf.GPT2Tokenizer.from_pretrained("facebook/bart-base", add_bos_token=True, **names)
+    return tf.GPT2Tokenizer.from_pretrained("facebook/bart-base", add_bos_token=True, **SPECIAL)
 
 
 def stable_diffusion(configs, out):
@@ -86,7 +87,8 @@ def judges(configs, out):
 
     deberta = tf.AutoConfig.from_pretrained(configs / "deberta-xlarge-mnli", num_hidden_layers=2)
     save_bin(tf.DebertaForSequenceClassification(deberta), out / "deberta")
-    tf.DebertaTokenizer.from_pretrained("facebook/bart-base").save_pretrained(out / "deberta")
+    names = {"cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>", **SPECIAL}
+    tf.DebertaTokenizer.from_pretrained("facebook/bart-base", **names).save_pretrained(out / "deberta")
 
     sizes = {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096, "num_hidden_layers": 2}
     tf.RobertaForMaskedLM(tf.AutoConfig.from_pretrained("FacebookAI/roberta-base", **sizes)).save_pretrained(
