@@ -16,6 +16,7 @@ Those keys and values are also the same in every epoch, so they are kept when al
 Reads rows, and their targets from `features.py --captions`. Writes the checkpoint of the best epoch.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,8 +81,10 @@ class Options:
     """auto runs the LM in bfloat16 where the hardware gains from it. What learns is stored in float32."""
 
 
-READ_TOKENS = 768  # in one pass over paragraphs. Small groups of like length waste little on padding
+READ_TOKENS = 512  # in one pass over paragraphs. Small groups of like length waste little on padding
 HELD_TOKENS = 4096  # whose keys and values one pass over [IMG] tokens attends to: 2 GB for Vicuna-7B
+# Where several heads share keys and values, transformers would copy them for each head, and autograd keep the copies.
+os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
 
 
 def generation_l2(output: Tensor, target: Tensor) -> Tensor:
@@ -188,8 +191,11 @@ def train(lm: Any, model: GILL, split: Split, val: Split, record: records.Record
         g = torch.cat([img_hidden(lm, model.img.data, split.pasts(lm, group)) for group in some])
         model.mapper.begin_as_average((g + model.img).mean((0, 1)), mean.mean(0))
     mapper = model.mapper
-    outer = {"params": [model.img, mapper.query_embs, *mapper.model.parameters()]}
-    inner = {"params": [*mapper.fc.parameters(), *mapper.tfm.parameters()], "share": models.gill_inner_rate}
+    outer: dict[str, Any] = {"params": [model.img, mapper.query_embs, *mapper.model.parameters()]}
+    inner: dict[str, Any] = {
+        "params": [*mapper.fc.parameters(), *mapper.tfm.parameters()],
+        "share": models.gill_inner_rate,
+    }
     optimiser = accelerator.prepare(torch.optim.AdamW([outer, inner], betas=(0.9, 0.95), weight_decay=0.01, fused=True))
     plan = training.settle(models.gill, options)
     run = training.Run(options, record, plan, len(split.texts), optimiser, accelerator.scaler)

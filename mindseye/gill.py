@@ -45,7 +45,7 @@ class Mapper(nn.Module):
 
         From random weights the paragraph barely reaches the output, and small data is memorised before it does.
         """
-        self.fc.bias -= self.fc.weight @ usual_input  # an LM's states share a large part that says nothing
+        self.fc.bias.sub_(self.fc.weight @ usual_input)  # an LM's states share a large part that says nothing
         self.model.weight.zero_()
         self.model.bias.copy_(usual_output)
         identity = torch.eye(self.fc.out_features)
