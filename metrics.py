@@ -227,10 +227,10 @@ def score_pictures(sheet: PictureSheet, options: Options, device: torch.device) 
     if "captioner" not in sheet.models:
         return
     drawn, real = sheet.look("captioner", lambda source: judges.captioner(source, device), keep_drawn=True)
+    hardware.release()  # BLIP-2 is the one model too large to linger
     sheet.note(caption=drawn, reference_caption=real)
     for name, role in (("caption_bertscore", "bertscore"), ("caption_sbert", "sbert")):
         if name in sheet.names:
-            hardware.release()
             states = judges.TextStates(sheet.models[role], device, role == "bertscore", options.bertscore_layer)
             by_encoder(sheet, name, states, drawn, [[caption] for caption in real])
             del states

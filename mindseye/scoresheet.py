@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mindseye import hardware, judges, load, records, sets, sources
+from mindseye import judges, load, records, sets, sources
 from mindseye.cli import Refusal, say
 from mindseye.files import relative
 from mindseye.journal import Journal, batches
@@ -194,7 +194,6 @@ class PictureSheet(Sheet):
         paths = dict(zip(self.inputs[0] + self.inputs[1], self.drawn + self.real, strict=True))
         seen, worth_keeping = dict(kept), set(paths if keep_drawn else self.inputs[1])
         if todo := [key for key in paths if key not in seen]:
-            hardware.release()
             model = opener(source)
             for batch in batches(todo, self.batch_size, role):
                 results = model([open_picture(paths[key]) for key in batch])

@@ -113,7 +113,7 @@ def test_keeping_or_regrouping_the_paragraphs_changes_nothing(tune, monkeypatch)
     assert sum(len(texts) for _, texts in calls) == 1 + 5 + 5  # one token to measure by, then each split once
     monkeypatch.setattr(wit_finetune, "HELD_TOKENS", 30)
     run(f"{tune} --epochs 3 --cache-gb 0 --out read.pt")
-    assert sum(len(texts) for _, texts in calls) == 11 + 1 + 3 * 10
+    assert sum(len(texts) for _, texts in calls) == 11 + 1 + 5 + 3 * 10  # and five to centre the new mapper on
     assert stored("kept.pt.json")["val_l2"] == pytest.approx(stored("read.pt.json")["val_l2"], rel=1e-5)
 
 
