@@ -112,7 +112,7 @@ def test_the_demo_draws_what_its_passages_are_about():
     assert len({"volcano", "bird", "palm tree", "turtle", "sailboat"} & set(drawn)) >= 3
 
 
-def test_illustrating_with_the_papers_architectures(paper):
-    models = f"--models paper --llm {paper}/vicuna-7b-v1.5 --renderer {paper}/sd"
+def test_illustrating_with_vicunas_architecture(paper, model):
+    models = f"--models paper --llm {paper}/vicuna-7b-v1.5 --renderer {model('lcm')}"
     run(f"illustrate {ROOT}/examples/island.md {models} --pictures 1 --out .")
     assert Path("island.illustrated.html").read_text().count("data:image/png") == 1
