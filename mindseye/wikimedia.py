@@ -5,7 +5,7 @@ from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 from mindseye.cli import Refusal
 from mindseye.files import digest, whole
@@ -22,6 +22,8 @@ PAUSE = 0.35  # seconds between requests: the limit is 200 a minute
 BACK_OFF = 5  # seconds after a slow or refused request
 TRIES = 6
 WIDTH = 500  # one of the few widths that thumbnails are served at
+LONGEST_NAME = 160  # bytes; MediaWiki does not repeat a longer name in its thumbnail's
+CONVERTED = {"svg": "{}.png", "webp": "{}.png", "tif": "lossy-page1-{}.jpg", "tiff": "lossy-page1-{}.jpg"}
 MAX_BYTES = 20_000_000
 BYTES_A_SECOND = 25_000_000 / 8
 
@@ -59,8 +61,9 @@ def thumbnail(url: str, width: int) -> str | None:
     name, kind = parts[5], parts[5].rpartition(".")[2].lower()
     if 0 < width <= WIDTH and kind != "svg":
         return address.path
-    small = {"svg": "{}.png", "tif": "lossy-page1-{}.jpg", "tiff": "lossy-page1-{}.jpg"}.get(kind, "{}")
-    return "/".join([*parts[:3], "thumb", *parts[3:], small.format(f"{WIDTH}px-{name}")])
+    if len(unquote_to_bytes(name)) > LONGEST_NAME:
+        name = f"thumbnail.{kind}"
+    return "/".join([*parts[:3], "thumb", *parts[3:], CONVERTED.get(kind, "{}").format(f"{WIDTH}px-{name}")])
 
 
 class Wikimedia:

@@ -176,6 +176,10 @@ def test_downloads_skip_retry_count_and_resume(server):
 def test_thumbnail_names():
     assert wikimedia.thumbnail(f"{UPLOAD}/A.svg", 90).endswith("/thumb/a/ab/A.svg/500px-A.svg.png")
     assert wikimedia.thumbnail(f"{UPLOAD}/A.TIF", 900).endswith("/A.TIF/lossy-page1-500px-A.TIF.jpg")
+    assert wikimedia.thumbnail(f"{UPLOAD}/A.webp", 900).endswith("/A.webp/500px-A.webp.png")
+    name = "%C3%A9" * 78  # with its ending, 160 bytes
+    assert wikimedia.thumbnail(f"{UPLOAD}/{name}.JPG", 900).endswith(f"/500px-{name}.JPG")
+    assert wikimedia.thumbnail(f"{UPLOAD}/{name}s.JPG", 900).endswith("s.JPG/500px-thumbnail.jpg")
     assert wikimedia.thumbnail(f"{UPLOAD}/A.jpg", 300) == "/wikipedia/commons/a/ab/A.jpg"
     assert wikimedia.thumbnail(f"{UPLOAD}/A.jpg".replace(".org", ".org.example"), 900) is None
     assert len(wikimedia.EXCLUDED_TYPES) == 45
