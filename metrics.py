@@ -136,22 +136,17 @@ def by_encoder(
     compare = sbert_cosine if name == "caption_sbert" else bertscore_f1
     baseline = states.baseline if name == "bertscore" else 0  # iNLG rescales; Mitra et al. do not
     own, floor = list[float | None](), list[float | None]()
-    for batch in batches(list(range(len(texts))), sheet.batch_size, name):
+    for batch in batches(list(range(len(texts))), 8 * sheet.batch_size, name):
         needed = {texts[i] for i in batch} | {text for i in [*batch, sheet.next(batch[-1])] for text in references[i]}
-        encoded = {
-            text: state
-            for part in batched(sorted(needed), sheet.batch_size)
-            for text, state in zip(part, states(part), strict=True)
-        }
+        queue, encoded = sorted(needed, key=lambda text: (len(text), text)), dict[str, Any]()  # little padding
+        for start in range(0, len(queue), sheet.batch_size):
+            part = queue[start : start + sheet.batch_size]
+            encoded |= zip(part, states(part), strict=True)
         for i in batch:
             for values, j in ((own, i), (floor, sheet.next(i))):
                 best = max((compare(encoded[texts[i]], encoded[text]) for text in references[j]), default=None)
                 values.append(None if best is None else (best - baseline) / (1 - baseline))
     sheet.add(name, own, floor, settings={"layer": states.layer, "baseline": baseline})
-
-
-def batched(items: list[str], size: int) -> list[list[str]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def treebank(text: str) -> str:

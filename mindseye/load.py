@@ -151,8 +151,9 @@ class Clip:
 def clip(source: Source, device: torch.device) -> Clip:
     transformers()
     import open_clip
+    from transformers.initialization import no_init_weights
 
-    with source.opened() as name:
+    with source.opened() as name, no_init_weights():  # random first weights would take most of the time to load
         name = f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}" if "/" in name else name
         # This call raises when there are no weights. create_model_and_transforms would return a random model.
         model, preprocess = open_clip.create_model_from_pretrained(name, None if ":" in name else "openai")

@@ -95,7 +95,7 @@ POCKET = ModelSet(
     lpips="pocket:untrained-alexnet",
     batch_size=8,
     mapper_layers=2,
-    pretrain=Training(epochs=2, batch_size=16, rate=3e-4, warmup=20),
+    pretrain=Training(epochs=1, batch_size=16, rate=3e-4, warmup=20),
     pretrain_tunes_lm=False,
     finetune=Training(epochs=4, batch_size=8, rate=1e-4, warmup=5),
     gill=Training(epochs=6, batch_size=16, rate=1e-3, warmup=10),

@@ -51,7 +51,9 @@ class Options:
     only: tuple[Part, ...] = get_args(Part)
     """What to time."""
     rounds: int = 3
-    """Turns for each side."""
+    """The most turns for each side."""
+    minutes: float = 5.5
+    """For each part. On a slow machine, a further turn that would end after this is left out."""
     device: cli.Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
     precision: cli.Precision = "float32"
@@ -64,6 +66,8 @@ def race(options: Options, same: Callable[[dict[str, Any]], None], **sides: Call
     """Median seconds for each side. `same` checks the first round's results."""
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for turn in range(options.rounds):
+        if turn and sum(map(sum, seconds.values())) * (turn + 1) / turn > 60 * options.minutes:
+            break
         results = {}
         for name, side in sides.items():
             start = time.perf_counter()
@@ -73,7 +77,8 @@ def race(options: Options, same: Callable[[dict[str, Any]], None], **sides: Call
             seconds[name].append(time.perf_counter() - start)
         if turn == 0:
             same(results)
-    print(*(f"{name} {median(values):.2f} s" for name, values in seconds.items()), sep=", ", flush=True)
+    for name, values in seconds.items():
+        print(f"{name:12}", *(f"{value:.2f} s" for value in values), flush=True)
     return {name: median(values) for name, values in seconds.items()}
 
 

@@ -52,7 +52,7 @@ def paragraph(subject: Subject, i: int) -> str:
 
 def make(task: str, draft: Path, folder: Path) -> dict[str, list[Row]]:
     """Rows by file name. Their pictures are written in `draft`, which becomes `folder`."""
-    subjects = list(zip(pocket.subjects(), pocket.glyphs(), strict=True))[:: 5 if task == "wit" else 7]
+    subjects = list(zip(pocket.subjects(), pocket.glyphs(), strict=True))[:: 5 if task == "wit" else 13]
     files: dict[str, list[Row]] = {}
 
     def add(name: str, text: str, references: list[str], image: Path | None = None, title: str = "") -> None:
@@ -68,7 +68,7 @@ def make(task: str, draft: Path, folder: Path) -> dict[str, list[Row]]:
             add("val", paragraph(subject, 1), captions[:1], title=subject.cues[4])
             add("test", paragraph(subject, 2), captions[:1], image, title=subject.cues[5])
         else:
-            add("captions", "", captions * 4, image)
+            add("captions", "", captions * 8, image)
             add("captions_val", "", [f"A clear picture of the {subject.name}."], image)
             for i, split in enumerate(["train", "test", "train", "test", "train"]):
                 add(split, *WRITERS[task](subject, i + 1))
