@@ -52,7 +52,7 @@ class Options:
     """What to time."""
     rounds: int = 3
     """The most turns for each side."""
-    minutes: float = 5.5
+    minutes: float = 4
     """For each part. On a slow machine, a further turn that would end after this is left out."""
     device: cli.Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
