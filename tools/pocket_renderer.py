@@ -178,4 +178,5 @@ def replace_reader(taught: UNet2DConditionModel) -> None:
     """The rest of the UNet knows only the subjects' units, so new cue words need only a new reader."""
     unet = UNet2DConditionModel.from_pretrained(OUT / "unet")
     unet.add_embedding = taught.add_embedding
+    unet.register_to_config(_name_or_path="")  # or the folder that it was read from is published with it
     unet.half().save_pretrained(OUT / "unet")
