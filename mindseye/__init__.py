@@ -1,17 +1,17 @@
-"""What the stage scripts share. The stages themselves lie at the top of the checkout."""
+"""What the scripts share. The scripts themselves lie at the top of the checkout; docs/code.md has a map."""
 
-import os
+import sys
+import time
 from pathlib import Path
 
 # A wheel carries the scripts inside this package. In a checkout they are one folder up.
 if not (Path(__file__).parent / "render.py").exists():
     __path__.append(str(Path(__file__).parent.parent))
 
-# The libraries read these when first imported. Their chatter would drown the stages' own lines.
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
-os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else loading .bin weights writes to the hub
-# On Linux, huge pages make a large tensor several times quicker to allocate. A training step allocates many.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+IMPORTED_AT = time.time_ns()  # a source file saved after this may not be the code that is running
+
+# Every script imports this package before PyTorch, so here is where its --help can be answered quickly.
+if sys.argv and (script := Path(sys.argv[0]).resolve()).suffix == ".py" and str(script.parent) in __path__:
+    from mindseye.stage.help import answer_help
+
+    answer_help(script)

@@ -2,6 +2,10 @@
 
 import runpy
 import sys
+from pathlib import Path
+
+import mindseye
+from mindseye.stage.help import answer_help
 
 STAGES = {
     "illustrate": "an article -> an illustrated page",
@@ -13,6 +17,8 @@ STAGES = {
     "generate": "a writer -> texts",
     "wit_finetune": "paragraphs and their captions -> GILL",
     "wit_images": "long texts -> pictures",
+    "retrieve": "texts -> the nearest of your photographs",
+    "imagine": "a typed sentence -> a writer's picture and text",
     "metrics": "texts or pictures -> scores",
     "report": "scores -> a page",
 }
@@ -23,6 +29,7 @@ def main() -> None:
     if stage in ("_h", "__help"):
         print("usage: mindseye STAGE [--help] ...\n", *(f"  {name:17}{job}" for name, job in STAGES.items()), sep="\n")
     elif stage in STAGES:
+        answer_help(next(path for folder in mindseye.__path__ if (path := Path(folder, f"{stage}.py")).exists()))
         runpy.run_module(f"mindseye.{stage}", run_name="__main__", alter_sys=True)
     else:
         sys.exit(f"{stage}: no such stage; choose from {', '.join(STAGES)}")

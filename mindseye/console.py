@@ -1,0 +1,61 @@
+"""Talking to the user: one line when a command cannot go on, and one voice when several processes run."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+class Refusal(Exception):
+    """A fault in what the user gave. The message names the file or flag, and the cause."""
+
+
+def rank() -> int:
+    """This process's number under torchrun or accelerate launch. Number 0 speaks, and writes the outputs."""
+    return int(os.environ.get("RANK", 0))
+
+
+def processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def say(line: str) -> None:
+    if rank() == 0:
+        with tqdm.external_write_mode():
+            print(line, flush=True)
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def chunks(items: Sequence[T], size: int) -> list[list[T]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def progress(groups: list[list[T]], doing: str) -> Iterator[list[T]]:
+    """Each group in turn, under a progress bar when there is a terminal to show it."""
+    with tqdm(total=sum(map(len, groups)), desc=doing, leave=False, disable=True if rank() else None) as bar:
+        for group in groups:
+            yield group
+            bar.update(len(group))
+
+
+def batches(items: Sequence[T], size: int, doing: str) -> Iterator[list[T]]:
+    return progress(chunks(items, size), doing)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Libraries wrap Ctrl-C, a full disk or a dropped connection in errors of their own."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "allocate memory", "not enough memory")  # CUDA's and MPS's, Linux's, Windows's
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

@@ -1,0 +1,113 @@
+"""Digests of files, and writing so that a file appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mindseye.console import Refusal, rank
+
+from filelock import FileLock, Timeout
+
+WORTH_REMEMBERING = 200_000  # bytes; a smaller file is read as quickly as a note of its digest
+SETTLED = 2 * 10**9  # nanoseconds; a file written again within one tick of a coarse clock keeps its times
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MINDSEYE_CACHE") or Path.home() / ".cache" / "mindseye")
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """Of the content. Arrays, models and photographs run to gigabytes, so it is remembered until the file changes."""
+    stat, note = path.stat(), None
+    if stat.st_size > WORTH_REMEMBERING and time.time_ns() - max(stat.st_mtime_ns, stat.st_ctime_ns) > SETTLED:
+        # Not the path, so a renamed folder costs nothing. No program can set st_ctime back.
+        identity = digest(stat.st_dev, stat.st_ino, path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        note = cache_folder() / "digests" / identity[:2] / identity
+        if note.is_file() and len(known := note.read_text()) == 16:
+            return known
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    if note:
+        with suppress(OSError):  # a note that cannot be written costs only time
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(found)
+    return found
+
+
+def folder_digest(folder: Path) -> str:
+    files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+    visible = sorted(file for file in files if not any(part.startswith(".") for part in file.parts))
+    return digest([(file.as_posix(), file_digest(folder / file)) for file in visible])
+
+
+def hidden(path: Path, suffix: str) -> Path:
+    """Where unfinished work on `path` is kept."""
+    path = path.resolve()
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def relative(path: Path, start: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), start.resolve())).as_posix()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def require_room(path: Path, needed: int) -> None:
+    """Before hours of work, and not after them."""
+    existing = next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise Refusal(f"{path}: needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
+
+
+@contextmanager
+def whole(path: Path) -> Iterator[Path]:
+    """Write to the path yielded. It takes the name `path` only if the block ends well."""
+    draft = hidden(path, f"draft{rank() or ''}")
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft)
+    try:
+        yield draft
+        if path.is_file():
+            shutil.copymode(path, draft)
+        draft.replace(path.resolve())
+    finally:
+        remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole(path) as draft:
+        draft.write_bytes(text.encode())
+
+
+def write_lines(path: Path, objects: Iterable[dict[str, Any]]) -> None:
+    with whole(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in objects)
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """One run to an output. The system frees the lock when its holder dies."""
+    lock = FileLock(cache_folder() / "locks" / digest(out.resolve(), rank()), blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise Refusal(f"{out}: another run is writing it") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,86 @@
+"""Files of scores side by side: which may be compared at all, and which are repeats of one experiment."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mindseye.console import Refusal, say
+from mindseye.formats import records
+from mindseye.formats.scores import Scores, read_scores
+
+
+@dataclass(frozen=True)
+class ScoreFile:
+    path: Path
+    scores: Scores
+    texts: dict[str, str]  # id -> a digest of the row's text
+    rows: dict[str, dict[str, Any]]  # id -> the row's own values
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ in nothing but their seeds."""
+
+    name: str
+    runs: list[ScoreFile]
+
+
+def read_runs(paths: list[Path]) -> list[ScoreFile]:
+    """A wildcard may have caught the records beside the scores. Those are passed over."""
+    records_caught = (".json.json", ".html.json", ".csv.json", ".md.json", ".tex.json")
+    runs = []
+    for path in {path.resolve(): path for path in paths if not path.name.endswith(records_caught)}.values():
+        record, scores = records.read(path, records.Scored), read_scores(path)
+        texts = dict(zip(record.ids, record.text_digests, strict=True))
+        runs.append(ScoreFile(path, scores, texts, {row["id"]: row for row in scores.rows}))
+    if not runs:
+        raise Refusal("report.py needs at least one file of scores")
+    return runs
+
+
+def common_ids(runs: list[ScoreFile]) -> list[str]:
+    ids = [id for id in runs[0].rows if all(id in run.rows for run in runs)]
+    if not ids:
+        raise Refusal(f"{runs[0].path}: no row of it is in all the other scores")
+    return ids
+
+
+def must_compare(runs: list[ScoreFile]) -> None:
+    """One table is for one set of rows and one set of scorers."""
+    first = runs[0]
+    tested = first.texts.keys() | first.scores.left_out.keys()
+    scorers: dict[str, tuple[Any, Path]] = {}
+    for run in runs:
+        for id, text in run.texts.items():
+            if first.texts.get(id, text) != text or (id not in tested and run.scores.kind == "texts"):
+                raise Refusal(f"{run.path}: scored on other rows than {first.path}; the first is id {id!r}")
+        settings = {name: run.scores.settings[name] for name in run.scores.scores if name in run.scores.settings}
+        for role, scorer in [*run.scores.scorers.items(), *((f"{name} setting", s) for name, s in settings.items())]:
+            if scorers.setdefault(role, (scorer, run.path))[0] != scorer:
+                raise Refusal(f"{run.path}: scored with another {role} than {scorers[role][1]}")
+
+
+def grouped(runs: list[ScoreFile]) -> list[Group]:
+    must_compare(runs)
+    groups: dict[tuple[str, str], list[ScoreFile]] = {}
+    for run in runs:
+        made = run.scores.run
+        repeats = groups.setdefault((made.name, made.group or str(run.path)), [])
+        if twin := next((other for other in repeats if is_same_run(other, run)), None):
+            say(f"{run.path} is the same run as {twin.path}, and counts once")
+        else:
+            repeats.append(run)
+
+    # Groups that share a name are told apart by their files, named from the folder that holds them all.
+    root = os.path.commonpath([run.path.resolve().parent for run in runs])
+    named, found = Counter(name for name, _ in groups), []
+    for (name, _), repeats in groups.items():
+        file = Path(*repeats[0].path.resolve().relative_to(root).parts[-2:]).as_posix().removesuffix(".json")
+        found.append(Group(name if named[name] == 1 else f"{name} ({file})", repeats))
+    return found
+
+
+def is_same_run(one: ScoreFile, other: ScoreFile) -> bool:
+    return (one.scores.run.seed, one.scores.scores) == (other.scores.run.seed, other.scores.scores)

@@ -1,0 +1,113 @@
+"""Which device and which precision, and the other processes under torchrun."""
+
+import gc
+import os
+import shutil
+import warnings
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+from mindseye.console import Refusal, processes
+
+import torch
+
+INSTALL_OLDER_CUDA = (
+    "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
+)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype = torch.float32  # what the arithmetic is done in
+    may_round: bool = False  # a large model's weights may be stored in half precision, whatever the arithmetic is
+
+    def __str__(self) -> str:
+        return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}"
+
+    def accelerator(self) -> Any:
+        """Mixed precision for training, and the group of processes under torchrun or accelerate launch."""
+        from accelerate import Accelerator, InitProcessGroupKwargs
+        from accelerate.state import AcceleratorState
+
+        AcceleratorState._reset_state(True)  # it would hold a whole Python process to the first precision asked for
+        patience = InitProcessGroupKwargs(
+            backend=None, timeout=timedelta(days=1)
+        )  # another process may have hours left
+        half = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+        mixed = "no" if self.device.type == "mps" else half.get(self.dtype, "no")
+        return Accelerator(cpu=self.device.type == "cpu", mixed_precision=mixed, kwargs_handlers=[patience])
+
+
+CPU = Hardware(torch.device("cpu"))
+
+
+def choose(wanted: str = "auto", precision: Literal["auto", "float32"] = "float32") -> Hardware:
+    # On Linux, huge pages make a large tensor several times quicker to allocate. PyTorch asks at its first tensor.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    on = device(wanted)
+    hardware = Hardware(on) if precision == "float32" else Hardware(on, half_precision(on), may_round=True)
+    if processes() > 1:
+        hardware.accelerator()  # joins the group
+    return hardware
+
+
+def device(wanted: str) -> torch.device:
+    present = {"cuda": wanted in ("auto", "cuda") and has_cuda(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind = next(name for name in present if present[name]) if wanted == "auto" else wanted
+    if not present[kind]:
+        raise Refusal(f"--device {kind}: PyTorch finds no such device here")
+    return torch.device(kind, int(os.environ.get("LOCAL_RANK", 0))) if kind == "cuda" else torch.device(kind)
+
+
+def has_cuda() -> bool:
+    """A GPU that is there and cannot be driven is refused: falling back to the CPU would cost its owner hours."""
+    advice = f"Give --device cpu, or run: {INSTALL_OLDER_CUDA}"
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+        major, minor = torch.cuda.get_device_capability() if available else (0, 0)
+    if not available:
+        if any("too old" in str(complaint.message) for complaint in complaints):
+            raise Refusal(f"The NVIDIA driver is too old for this build of PyTorch. {advice}")
+        if torch.version.cuda is None and shutil.which("nvidia-smi"):
+            print(f"This build of PyTorch cannot use the NVIDIA GPU. For one that can, run: {INSTALL_OLDER_CUDA}")
+        return False
+    built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    if built_for and 10 * major + minor < min(built_for):
+        raise Refusal(f"This build of PyTorch cannot drive a GPU of compute capability {major}.{minor}. {advice}")
+    return True
+
+
+def half_precision(on: torch.device) -> torch.dtype:
+    """Only where the hardware computes in it. Where it is emulated, it is slower than float32."""
+    if on.type == "cpu":
+        abilities = torch.cpu.get_capabilities()
+        return torch.bfloat16 if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else torch.float32
+    return torch.bfloat16 if on.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def gather(own: list[Any]) -> list[Any]:
+    """Every process's list, joined. It waits for them all."""
+    if processes() == 1:
+        return own
+    from accelerate.utils import gather_object
+
+    return gather_object(own)
+
+
+def sum_gradients(accelerator: Any, weights: list[torch.nn.Parameter]) -> None:
+    """In one message. Unlike DistributedDataParallel, it allows any number of backward passes, even none."""
+    if accelerator.num_processes > 1:
+        own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        total = accelerator.reduce(torch.cat([gradient.flatten() for gradient in own]))
+        for weight, gradient in zip(weights, total.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = gradient.view_as(weight)
+
+
+def release() -> None:
+    """Hand back the memory of a model that nothing refers to any more, before the next one loads."""
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()

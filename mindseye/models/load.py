@@ -1,0 +1,157 @@
+"""Opening pretrained models. The large ones and the pocket ones go through the same calls.
+
+The libraries take seconds to import, so each is imported by the loader that needs it.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mindseye.console import Refusal, say
+from mindseye.models.half_storage import widen
+from mindseye.models.hardware import Hardware
+from mindseye.models.sources import Source, is_ofa, transformers
+
+import torch
+from torch import nn
+
+
+def fetched(loader: Callable[..., Any], name: str, **settings: Any) -> Any:
+    """A model that is already in the cache must open when the network is down, too."""
+    try:
+        return loader(name, **settings)
+    except Exception as error:
+        if Path(name).is_dir():
+            raise
+        try:
+            return loader(name, local_files_only=True, **settings)
+        except Exception:
+            raise error from None
+
+
+def config(source: Source) -> Any:
+    with source.opened() as name:
+        return fetched(transformers().AutoConfig.from_pretrained, name, trust_remote_code=False)
+
+
+def tokenizer(source: Source) -> Any:
+    with source.opened() as name:
+        loaded = fetched(transformers().AutoTokenizer.from_pretrained, name, trust_remote_code=False)
+        if len(loaded) <= len(loaded.all_special_ids):  # without its files a tokenizer loads, and knows no words
+            raise ValueError("it has no tokenizer files")
+    return loaded
+
+
+def processor(source: Source) -> Any:
+    with source.opened() as name:
+        return fetched(transformers().AutoProcessor.from_pretrained, name, trust_remote_code=False)
+
+
+def pretrained(source: Source, auto_class: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+    with source.opened() as name:
+        loader = getattr(transformers(), auto_class).from_pretrained
+        model, found = fetched(loader, name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+        # transformers fills what a checkpoint lacks at random. Nothing here uses an encoder's pooler.
+        if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
+            raise ValueError(f"its weights lack {missing[0]}")
+    return model.to(device).eval()
+
+
+def llm(source: Source, hardware: Hardware, compact: bool = True) -> Any:
+    """A frozen causal LM, which refuses to go on once its numbers overflow.
+
+    `compact` keeps half-precision weights as they are for float32 arithmetic. That saves nothing under autograd.
+    """
+    settings = config(source)
+    published = settings.dtype or settings.get_text_config().dtype
+    dtype = hardware.dtype
+    if published == torch.bfloat16 and dtype == torch.float16:
+        say(f"{source.short_name} is published in bfloat16 and may overflow in float16, so it computes in float32")
+        dtype = torch.float32
+    if compact and dtype == torch.float32 and published in (torch.bfloat16, torch.float16):  # widening loses nothing
+        lm = widen(pretrained(source, "AutoModelForCausalLM", hardware.device, published))
+    else:
+        lm = pretrained(source, "AutoModelForCausalLM", hardware.device, dtype)
+
+    def check(_: nn.Module, __: Any, logits: torch.Tensor) -> None:
+        if not logits.isfinite().all():
+            advice = "give --llm another model" if dtype == torch.float32 else "use --precision float32"
+            raise Refusal(f"{source.name}: its logits are NaN or infinite; {advice}")
+
+    lm.get_output_embeddings().register_forward_hook(check)
+    return lm.requires_grad_(False)
+
+
+def llm_body(source: Source, hardware: Hardware, compact: bool = True) -> Any:
+    """The same without its output layer, for GILL. Of a multimodal model, the part that reads text."""
+    # Where several heads share keys and values, transformers would copy them for each, and autograd keep the copies.
+    os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
+    body = llm(source, hardware, compact).base_model
+    return getattr(body, "language_model", body)
+
+
+def context_length(lm: Any) -> int:
+    return getattr(lm.config.get_text_config(), "max_position_embeddings", 10**9)  # BLOOM has no limit
+
+
+def diffusers() -> Any:
+    transformers()
+    import diffusers
+
+    if "DIFFUSERS_VERBOSITY" not in os.environ:
+        diffusers.utils.logging.set_verbosity_error()
+    diffusers.utils.logging.disable_progress_bar()
+    return diffusers
+
+
+def pipeline_parts(source: Source) -> dict[str, Any]:
+    """A pipeline's model_index.json."""
+    with source.opened() as name:
+        return {} if is_ofa(name) else dict(fetched(diffusers().DiffusionPipeline.load_config, name))
+
+
+def pipeline(source: Source, hardware: Hardware) -> Any:
+    dtype = hardware.dtype
+    if dtype != torch.float32 and hardware.device.type != "cpu":
+        # Stable Diffusion's UNets run in float16, which is finer than bfloat16. Newer families overflow in it.
+        dtype = torch.float16 if "unet" in pipeline_parts(source) else torch.bfloat16
+    to_widen = dtype == torch.float32 and hardware.may_round
+    with source.opened() as name:
+        loader = diffusers().AutoPipelineForText2Image.from_pretrained
+        loaded = fetched(loader, name, dtype=torch.float16 if to_widen else dtype)
+    loaded.set_progress_bar_config(disable=True)
+    if type(loaded).__name__ == "LatentConsistencyModelPipeline" and loaded.unet.config.sample_size == 96:
+        loaded.unet.register_to_config(sample_size=64)  # 512 px unless --size says otherwise: 768 is 2.5 times the work
+    for name, part in loaded.components.items():
+        if name in ("unet", "vae") and hardware.device.type != "mps":
+            part.to(memory_format=torch.channels_last)  # the layout that convolutions are fast in
+        if to_widen and isinstance(part, nn.Module):
+            widen(part)
+    if hasattr(getattr(loaded, "vae", None), "enable_slicing") and hardware.device.type != "cuda":
+        loaded.vae.enable_slicing()  # decoding takes most of a gigabyte for each picture
+    return loaded.to(hardware.device)
+
+
+def text_encoder(source: Source, device: torch.device) -> tuple[Any, Any]:
+    """A pipeline's tokenizer and text encoder alone."""
+    parts = pipeline_parts(source)
+    if "unet" not in parts or "text_encoder" not in parts or "text_encoder_2" in parts:
+        raise Refusal(f"{source.name}: GILL needs a renderer with one text encoder, like Stable Diffusion 1.5")
+    with source.opened() as name:
+        tokenizer_class, model_class = (getattr(transformers(), parts[key][1]) for key in ("tokenizer", "text_encoder"))
+        model = fetched(model_class.from_pretrained, name, subfolder="text_encoder", dtype=torch.float32)
+        return fetched(tokenizer_class.from_pretrained, name, subfolder="tokenizer"), model.to(device).eval()
+
+
+def clip(source: Source, hardware: Hardware) -> tuple[Any, Any, Any]:
+    """The model, its preprocessing of pictures, and its tokenizer."""
+    transformers()
+    import open_clip
+    from transformers.initialization import no_init_weights
+
+    with source.opened() as name, no_init_weights():  # random first weights would take most of the time to load
+        name = f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}" if "/" in name else name
+        # This call raises when there are no weights. create_model_and_transforms would return a random model.
+        model, preprocess = open_clip.create_model_from_pretrained(name, None if ":" in name else "openai")
+        return model.to(hardware.device).eval(), preprocess, open_clip.get_tokenizer(name)

@@ -1,0 +1,169 @@
+"""Where a model comes from, and which revision of it that is. Nothing here loads weights."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mindseye import pocket
+from mindseye.console import Refusal, causes, out_of_memory, say
+from mindseye.formats.files import cache_folder, file_digest, folder_digest, require_room
+from mindseye.formats.records import Model
+
+WORTH_ANNOUNCING = 10**9  # bytes of a download
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a hub name, a folder, or pocket:NAME
+    flag: str  # the option that chooses another
+    revision: str  # the hub's commit, or a digest of the files
+
+    @property
+    def noted(self) -> Model:
+        return Model(self.name, self.revision)
+
+    @property
+    def short_name(self) -> str:
+        return Path(self.name).name
+
+    @contextmanager
+    def opened(self) -> Iterator[str]:
+        """What to hand to the library's loader. Whatever goes wrong inside becomes one line."""
+        transformers()
+        with explained(self.name, self.flag):
+            if self.name.startswith("pocket:"):
+                from mindseye.pocket.assemble import assemble
+
+                yield str(assemble(self.name.removeprefix("pocket:"), self.revision))
+            else:
+                yield self.name
+
+
+def transformers() -> Any:
+    """The library, told to keep quiet and to fetch no code. It reads each of these variables at the moment of use."""
+    os.environ["USE_HUB_KERNELS"] = "0"  # else training on CUDA downloads compiled code
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else loading .bin weights writes to the hub
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    import transformers
+
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def hub() -> Any:
+    import huggingface_hub.utils
+
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    return huggingface_hub
+
+
+@contextmanager
+def explained(name: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Refusal) or out_of_memory(error):
+            raise
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0][:200]
+        statuses = {getattr(getattr(one, "response", None), "status_code", None) for one in causes(error)}
+        if statuses & {401, 403}:  # the hub answers a gated model and a misspelt name alike
+            cause = "no such name, or it is gated: then accept its terms on its page, and run `hf auth login`"
+        advice = f"Give {flag} another hub name or folder, or try --models pocket."
+        raise Refusal(f"{name}: cannot load this model ({cause}). {advice}") from error
+
+
+def announce_download(name: str) -> None:
+    """Say the size of a large model that is not here yet, and see that it fits."""
+    cache = Path(hub().constants.HF_HUB_CACHE)
+    here = cache.glob(f"models--{name.replace('/', '--')}/snapshots/**/*")
+    if any(file.suffix in (".safetensors", ".bin") for file in here):
+        return
+    sizes = {".safetensors": 0, ".bin": 0}
+    with suppress(Exception):  # the download itself will say what is wrong
+        files = {Path(file.rfilename): file.size for file in hub().model_info(name, files_metadata=True).siblings}
+        depth = 2 if Path("model_index.json") in files else 1  # a pipeline's weights are in its parts' folders
+        for path, size in files.items():
+            if path.suffix in sizes and len(path.parts) == depth and len(path.suffixes) == 1:  # not the .fp16 variant
+                sizes[path.suffix] += size
+    if (needed := sizes[".safetensors"] or sizes[".bin"]) >= WORTH_ANNOUNCING:
+        require_room(cache, needed)
+        say(f"{name}: its first use downloads {needed / 1e9:.1f} GB into {cache}")
+
+
+def find(name: str | Path | Source, flag: str = "the call", marker: str = "config.json") -> Source:
+    """`marker` is a small file that such a model has on the hub."""
+    if isinstance(name, Source):
+        return name
+    name = str(name)
+    with explained(name, flag):
+        if name.startswith("pocket:"):
+            folder = pocket.FOLDER / name.removeprefix("pocket:")
+            next(folder.iterdir())
+            return Source(name, flag, "files:" + folder_digest(folder))
+        if (path := Path(name).expanduser()).exists():
+            files = folder_digest(path) if path.is_dir() else file_digest(path)
+            return Source(str(path.resolve()), flag, "files:" + files)
+        if path.is_absolute() or name.startswith("."):
+            raise FileNotFoundError("no such folder")
+        revision = Path(hub().hf_hub_download(name, marker)).parent.name
+    announce_download(name)
+    return Source(name, flag, revision)
+
+
+def find_renderer(name: str | Source) -> Source:
+    if name == "ofa":
+        name = str(cache_folder() / "ofa")
+        if not is_ofa(name):
+            raise Refusal(
+                f"ofa: not found. Unpack OFA's image_gen_large_best.zip into {name} (see docs/models.md), "
+                "give --renderer its folder, or try --models pocket."
+            )
+    return find(name, "--renderer", "model_index.json")
+
+
+def is_ofa(name: str) -> bool:
+    return (Path(name) / "vqgan").is_dir()
+
+
+def find_clip(name: str | Source) -> Source:
+    """Besides hub names and folders, an open_clip architecture stands for OpenAI's weights."""
+    if isinstance(name, Source) or "/" in name or ":" in name or Path(name).exists():
+        return find(name, "--clip", "open_clip_config.json")
+    hub()
+    import open_clip
+
+    with explained(name, "--clip"):
+        # OpenAI trained with QuickGELU. The plain names take the same weights and silently compute something else.
+        name = name.removesuffix("-quickgelu") + "-quickgelu"
+        if not (published := open_clip.get_pretrained_cfg(name, "openai")):
+            raise ValueError("open_clip has no OpenAI weights of that name")
+        if name.startswith("ViT-L"):
+            announce_download(published["hf_hub"].rstrip("/"))
+        return Source(name, "--clip", Path(open_clip.download_pretrained(published)).parent.name)
+
+
+def find_alexnet(name: str | Source) -> Source:
+    return Source("alexnet", "--lpips", "IMAGENET1K_V1") if name == "alexnet" else find(name, "--lpips")
+
+
+def find_for(role: str, name: str) -> Source:
+    """The model that the flag of that name gives."""
+    special = {"renderer": find_renderer, "clip": find_clip, "lpips": find_alexnet}
+    return special[role](name) if role in special else find(name, f"--{role}")
+
+
+def must_match(path: Path, role: str, made_with: Model, given: Model) -> None:
+    """Refuse a file made with another model, even of equal width. A hub model may have moved on by a commit."""
+    on_hub = not given.revision.startswith("files:")
+    if made_with.revision != given.revision and not (on_hub and made_with.name == given.name):
+        other = given.name if given.name != made_with.name else "what that name holds now"
+        raise Refusal(f"{path}: made with the {role} {made_with.name}, not with {other}")

@@ -1,0 +1,218 @@
+"""iNLG's network: a language model (LM) that reads a picture before its text.
+
+c        = Mapper(v)                    CLIP's vector v of the picture becomes 20 vectors, the prefix
+LM input = [c ; token embeddings]       to the LM they are 20 more words; for BART or T5, its encoder reads them
+t        = Projection(mean state)       what the LM wrote, taken back into CLIP's space
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mindseye.console import Refusal, chunks, say
+from mindseye.formats.rows import Row
+from mindseye.models import checkpoints, load, sources
+from mindseye.models.hardware import CPU
+from mindseye.models.sources import Source
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+PICTURE_TOKENS = 10
+PREFIX = 20
+
+
+class Mapper(nn.Module):
+    """ClipCap's: the picture becomes 10 tokens, 20 learned ones attend to them, and those 20 are the prefix."""
+
+    def __init__(self, clip_width: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.spread = nn.Linear(clip_width, PICTURE_TOKENS * width)
+        self.queries = nn.Parameter(torch.randn(PREFIX, width))
+        block: dict[str, Any] = dict(nhead=8, dim_feedforward=2 * width, dropout=0.0, batch_first=True, norm_first=True)
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(width, **block) for _ in range(layers)))
+
+    def forward(self, v: Tensor) -> Tensor:
+        picture = self.spread(v).view(len(v), PICTURE_TOKENS, -1)  # (rows, clip_width) -> (rows, 10, width)
+        queries = self.queries.expand(len(v), -1, -1)  # (rows, 20, width), the same for every picture
+        x = self.blocks(torch.cat([picture, queries], dim=1))  # (rows, 30, width)
+        return x[:, PICTURE_TOKENS:]  # (rows, 20, width)
+
+
+class Visual(nn.Module):
+    """What iNLG adds to an LM: the mapper into it, and the projection from its states back to CLIP's space."""
+
+    def __init__(self, clip_width: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.sizes = {"clip_width": clip_width, "width": width, "layers": layers}
+        self.mapper = Mapper(clip_width, width, layers)
+        self.projection = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, clip_width))
+
+    def save(self, path: Path) -> None:
+        tensors = {key: value.cpu() for key, value in self.state_dict().items()}
+        checkpoints.write({"sizes": self.sizes, "state_dict": tensors}, path)
+
+    @classmethod
+    def read(cls, path: Path | str) -> "Visual":
+        stored = checkpoints.read(Path(path))
+        if "sizes" not in stored:
+            raise Refusal(f"{path}: not a mapper from pretrain_mapper.py")
+        visual = cls(**stored["sizes"])
+        checkpoints.fill(visual, stored["state_dict"], Path(path))
+        return visual.eval()
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    row: int  # whose picture goes with it
+    context: list[int]  # token ids
+    target: list[int]
+
+
+class Writer(nn.Module):
+    """A pretrained LM, its tokenizer, and the visual parts. With `visual` None it is the text-only baseline."""
+
+    def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
+        super().__init__()
+        source = sources.find(source, "--lm")
+        self.seq2seq = load.config(source).is_encoder_decoder  # BART and T5 are; GPT-2 is a decoder alone
+        self.tokenizer = load.tokenizer(source)
+        self.lm = load.pretrained(source, "AutoModelForSeq2SeqLM" if self.seq2seq else "AutoModelForCausalLM", device)
+        self.width = self.lm.get_input_embeddings().embedding_dim
+        self.visual: Visual | None = None
+
+    def save(self, folder: Path) -> None:
+        self.lm.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if self.visual:
+            self.visual.save(folder / "visual.pt")
+
+    def embed(self, rows: list[list[int]], v: Tensor | None, side: str = "right") -> tuple[Tensor, Tensor]:
+        """[c ; token embeddings], and a mask that is 0 on padding."""
+        ids, mask = self.padded(rows, side)  # (rows, tokens)
+        words = self.lm.get_input_embeddings()(ids)  # (rows, tokens, width)
+        if self.visual is None:
+            return words, mask
+        prefix = self.visual.mapper(v)  # (rows, 20, width)
+        return torch.cat([prefix, words], dim=1), F.pad(mask, (PREFIX, 0), value=1)
+
+    def forward(self, batch: list[Example], v: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Teacher forcing: the LM is shown the true target so far, and predicts each next token.
+
+        Returns logits (targets, vocabulary) and labels (targets), for all rows' target tokens end to end;
+        and t, (rows, clip_width).
+        """
+        lengths = [len(example.target) for example in batch]
+        if self.seq2seq:
+            x, mask = self.embed([example.context for example in batch], v)
+            start = self.lm.config.decoder_start_token_id
+            shifted, is_scored = self.padded([[start, *example.target[:-1]] for example in batch])
+            decoder_input = {"decoder_input_ids": shifted}
+        else:
+            x, mask = self.embed([example.context + example.target[:-1] for example in batch], v)
+            # Position j predicts token j + 1, so a row's last len(target) positions predict its target.
+            first_scored = mask.sum(1) - torch.tensor(lengths, device=x.device)  # (rows)
+            positions = torch.arange(x.shape[1], device=x.device)
+            is_scored = mask * (positions >= first_scored[:, None])  # (rows, positions)
+            decoder_input = {}
+
+        # The output layer is a third of GPT-2's work. So a hook catches the last layer's states on their way into
+        # it, and lets only the scored positions through.
+        caught: list[Tensor] = []
+
+        def keep_scored(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            caught.append(inputs[0][is_scored.bool()])  # (rows, positions, width) -> (targets, width)
+            return caught[0]
+
+        with self.lm.get_output_embeddings().register_forward_pre_hook(keep_scored):
+            logits = self.lm(inputs_embeds=x, attention_mask=mask, use_cache=False, **decoder_input).logits
+        labels = torch.tensor([token for example in batch for token in example.target], device=x.device)
+        if self.visual is None:
+            return logits, labels, None
+
+        mean_states = torch.stack([states.mean(0) for states in caught[0].split(lengths)])  # (rows, width)
+        return logits, labels, self.visual.projection(mean_states)
+
+    # ---- Text to token ids
+
+    def contexts(self, rows: list[Row], limit: int) -> list[list[int]]:
+        """The same for training and decoding. A long context loses its start, which is furthest from the target."""
+        self.tokenizer.truncation_side = "left"
+        return self.tokenise([row.text.strip() for row in rows], limit, "contexts", special=True)
+
+    def examples(self, rows: list[Row], tokens_in: int, tokens_out: int) -> list[Example]:
+        """One for each reference of each row."""
+        positions = PREFIX + (max(tokens_in, tokens_out) if self.seq2seq else tokens_in + tokens_out)
+        if positions > load.context_length(self.lm):
+            raise Refusal(f"--tokens-in and --tokens-out need {positions} positions, which is more than this LM has")
+        contexts = self.contexts(rows, tokens_in)
+        owners = [i for i, row in enumerate(rows) for _ in row.references]
+        texts = [reference.strip() for row in rows for reference in row.references]
+        if not self.seq2seq:  # the target goes on from the context, so its first word needs a space
+            texts = [text if text[0] in ",.;:!?'" else f" {text}" for text in texts]
+        self.tokenizer.truncation_side = "right"
+        targets = self.tokenise(texts, tokens_out, "targets", special=self.seq2seq)
+        if not self.seq2seq:  # BART's and T5's tokenizers have added their own end token
+            targets = [[*target, self.tokenizer.eos_token_id][:tokens_out] for target in targets]
+        return [Example(i, contexts[i], target) for i, target in zip(owners, targets, strict=True)]
+
+    def tokenise(self, texts: list[str], limit: int, what: str, special: bool) -> list[list[int]]:
+        ids = []
+        for part in chunks(texts, 1024):
+            # split_special_tokens: a text that quotes "</s>" does not end there.
+            settings = {"add_special_tokens": special, "split_special_tokens": True}
+            ids += self.tokenizer(part, truncation=True, max_length=limit, **settings).input_ids
+        if cut := sum(len(row) == limit for row in ids):
+            say(f"{cut} {what} reach the limit of {limit} tokens and are cut there")
+        return ids
+
+    def padded(self, rows: list[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+        """Ids and their mask. Id 0 is a real token ("!" for GPT-2), so only the mask says what is padding."""
+        unpadded = [torch.tensor(row, dtype=torch.long) for row in rows]
+        ids = pad_sequence(unpadded, batch_first=True, padding_side=side)
+        mask = pad_sequence([torch.ones_like(row) for row in unpadded], batch_first=True, padding_side=side)
+        return ids.to(self.lm.device), mask.to(self.lm.device)
+
+
+class Decoder:
+    """A batch of texts being written. `logits`, (texts, vocabulary), are those of each text's next token.
+
+    The cache holds the keys and values of what the LM has read, so each new token costs one position.
+    """
+
+    def __init__(self, writer: Writer, contexts: list[list[int]], v: Tensor | None) -> None:
+        self.lm, self.seq2seq = writer.lm, writer.seq2seq
+        self.cache: Any = None
+        if self.seq2seq:
+            x, self.mask = writer.embed(contexts, v, side="right")  # BART's encoder counts positions from the left
+            self.encoded = self.lm.get_encoder()(inputs_embeds=x, attention_mask=self.mask).last_hidden_state
+            self.advance(torch.full((len(x),), self.lm.config.decoder_start_token_id, device=x.device))
+        else:
+            x, self.mask = writer.embed(contexts, v, side="left")  # GPT-2 goes on from the last column
+            positions = (self.mask.cumsum(1) - 1).clamp(min=0)  # padding takes up none
+            self.read(inputs_embeds=x, position_ids=positions, logits_to_keep=1)
+
+    def read(self, **inputs: Any) -> None:
+        output = self.lm(**inputs, attention_mask=self.mask, cache=self.cache, use_cache=True)
+        self.cache = output.cache
+        self.logits = output.logits[:, -1]
+
+    def advance(self, tokens: Tensor) -> None:
+        """Append one token to each text."""
+        if self.seq2seq:
+            self.read(decoder_input_ids=tokens[:, None], encoder_outputs=(self.encoded,))
+        else:
+            self.mask = F.pad(self.mask, (0, 1), value=1)
+            self.read(input_ids=tokens[:, None], position_ids=self.mask.sum(1, keepdim=True) - 1)
+
+    def select(self, texts: list[int]) -> None:
+        """Go on with these texts only. One may be named twice, when a beam forks."""
+        if texts == list(range(len(self.mask))):
+            return
+        index = torch.tensor(texts, device=self.mask.device)
+        self.cache.reorder_cache(index)
+        self.mask = self.mask[index]
+        if self.seq2seq:
+            self.encoded = self.encoded[index]

@@ -1,0 +1,132 @@
+"""`wit_images.py --method scene`: our own way from a long text to a prompt, with no training.
+
+The paper asks for a summary, and gets dates, scores and names that no one can draw. Instead:
+
+1. Ask for one thing that a picture could show, and where it is, after worked examples.
+2. Favour the text's own words while decoding, each once. A small LLM otherwise copies the examples, or loops.
+3. Try several first words. The first word names the subject, and the likeliest is often not the best.
+4. Rank the answers by how near their meaning is to the text's, with a lean towards things and away from ideas.
+"""
+
+import copy
+import os
+import re
+
+from mindseye.formats.rows import Row
+from mindseye.networks.llm import LLM, one_sentence
+from mindseye.networks.scorers import SentenceEncoder
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+QUESTION = "Name one thing in this text that a picture could show, and where it is."
+EXAMPLES = [  # model-written: a topic, a text and the answer
+    (
+        "Harrow Point Light, History",
+        "Parliament granted the money in 1871 after three wrecks. The tower was lit in 1874.",
+        "A lighthouse on a coast.",
+    ),
+    (
+        "Lesser marsh warbler",
+        "The species was described in 1823. It breeds in reeds and winters in Africa.",
+        "A warbler in reeds.",
+    ),
+    (
+        "Valdorra, Economy",
+        "Exports rose by 12% after 2004. Most income is from olive oil, pressed in the hills.",
+        "A press for olive oil.",
+    ),
+]
+THINGS = ["building", "animal", "machine", "tool", "vehicle", "landscape", "food", "furniture", "person", "plant"]
+IDEAS = ["concept", "system", "feature", "method", "idea", "process", "language", "history", "model", "rule"]
+CANDIDATES = 6
+TOKENS = 10  # of each
+FAVOUR = 3.0  # added to the logit of a word of the text
+USED = -2.0  # and of a word already written
+
+
+def topic(row: Row) -> str:
+    return ", ".join(part.strip()[:200] for part in (row.title, row.heading) if part.strip())
+
+
+def question(llm: LLM, topic: str, text: str) -> list[int]:
+    """The examples, the question, and the answer's first word: "A"."""
+    worked = [(f"{about}\n{example}\n{QUESTION}", answer) for about, example, answer in EXAMPLES]
+    return llm.encode(f"{topic}\n{text}\n{QUESTION}", worked, begun="A")
+
+
+def concrete_direction(sbert: SentenceEncoder) -> Tensor:
+    """The way from ideas to things, in the space of meanings."""
+    return F.normalize(sbert.meanings(THINGS).mean(0) - sbert.meanings(IDEAS).mean(0), dim=0)
+
+
+class Scenes:
+    @torch.no_grad()
+    def __init__(self, llm: LLM, sbert: SentenceEncoder) -> None:
+        self.llm, self.sbert = llm, sbert
+        self.concrete = concrete_direction(sbert)
+        # Every question begins with the same examples, so the LLM reads them once.
+        self.opening = list(os.path.commonprefix([question(llm, "", ""), question(llm, "x", "y")]))[:-1]  # type: ignore[type-var]
+        self.after_opening = llm.lm(input_ids=self.tensor(self.opening), use_cache=True, logits_to_keep=1).cache
+
+    def tensor(self, ids: list[int]) -> Tensor:
+        return torch.tensor([ids], device=self.llm.lm.device)
+
+    @torch.no_grad()
+    def candidates(self, topic: str, text: str) -> list[str]:
+        lm, tokenizer = self.llm.lm, self.llm.tokenizer
+        rest = question(self.llm, topic, text)[len(self.opening) :]
+        output = lm(input_ids=self.tensor(rest), cache=copy.deepcopy(self.after_opening), logits_to_keep=1)
+        logits = output.logits[0, -1].float()  # (vocabulary), for the word after "A"
+
+        own_words = " ".join(re.findall(r"[^\W\d]+", f"{topic} {topic.lower()} {text}"))
+        favour = torch.zeros_like(logits)
+        favour[tokenizer(f" {own_words}.", add_special_tokens=False).input_ids] = FAVOUR
+
+        # The candidates part ways here, and are then written side by side as one batch.
+        written = (logits + favour).topk(CANDIDATES).indices[:, None]  # (candidates, tokens so far)
+        output.cache.reorder_cache(torch.zeros_like(written[:, 0]))  # a copy of the question for each
+        for _ in range(TOKENS - 1):
+            logits = lm(input_ids=written[:, -1:], cache=output.cache).logits[:, -1]
+            bonus = favour.expand(CANDIDATES, -1).scatter(1, written, USED)
+            written = torch.cat([written, (logits + bonus).argmax(1, keepdim=True)], dim=1)
+
+        answers = [self.llm.control_tokens.sub("\n", answer) for answer in tokenizer.batch_decode(written)]
+        return list(dict.fromkeys(filter(None, map(first_phrase, answers))))
+
+    def prompts(self, row: Row) -> list[str]:
+        """The best first. Empty if the LLM says nothing."""
+        # Nothing is cut: a long text is read in parts, and then the notes on its parts are read.
+        about, text = topic(row), row.text
+        while len(parts := self.llm.split(text, question(self.llm, about, ""))) > 1:
+            text = ". ".join(note for part in parts for note in self.candidates(about, part)[:2])
+        scenes = self.candidates(about, text)
+        if not scenes:
+            return []
+
+        prompts = [f"{about}: {scene}" if about else scene for scene in scenes]
+        goal = self.sbert.meanings([text, about or text]).sum(0)
+        merit = self.sbert.meanings(prompts) @ goal + 0.3 * self.sbert.meanings(scenes) @ self.concrete
+        return [prompts[i] for i in merit.argsort(descending=True)]
+
+
+LINKS = r"(?:a|an|the|and|or|of|in|on|at|to|for|with|from|by|near|into|over|under|as)"
+
+
+def first_phrase(answer: str) -> str:
+    """Up to the first comma or verb. If TOKENS ran out before that, up to the last phrase that is whole."""
+    phrase, *rest = re.split(r"[,;:(]| (?:is|was|that|which) ", one_sentence(answer))
+    if not rest and not re.search(r"[.!?\n]", answer):
+        phrase = re.sub(rf"^(.*) {LINKS}\b.*", r"\1", phrase)
+    return re.sub(rf"(?: {LINKS})+$", "", phrase.strip(" ."))
+
+
+def without_repeats(rows: list[Row], ranked: list[list[str]]) -> list[list[str]]:
+    """A prompt that an earlier row of the same page has taken goes to the end of the list."""
+    taken: set[tuple[str, str]] = set()
+    reordered = []
+    for row, prompts in zip(rows, ranked, strict=True):
+        reordered.append(sorted(prompts, key=lambda prompt: (row.title, prompt) in taken))
+        taken.update((row.title, prompt) for prompt in reordered[-1][:1])
+    return reordered

@@ -1,0 +1,180 @@
+"""The pretrained models behind the scores, each reduced to one call. They run in float32 on any device."""
+
+import importlib.metadata
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mindseye.console import Refusal, chunks
+from mindseye.formats.pictures import open_picture
+from mindseye.models import checkpoints, load, sources
+from mindseye.models.hardware import CPU
+from mindseye.models.sources import Source
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+# The layer that BERTScore's authors found best, by architecture and depth, so that a folder works like a hub name.
+BERTSCORE_LAYERS = {
+    ("deberta", 48): 40,
+    ("roberta", 24): 17,
+    ("roberta", 12): 10,
+    ("distilbert", 6): 5,
+    ("bert", 12): 9,
+}
+ROBERTA_LARGE_BASELINE = 0.83122575  # their mean F1 between unrelated sentences, at layer 17
+
+
+@dataclass(frozen=True)
+class Tokens:
+    states: Tensor  # (tokens, width)
+    is_word: Tensor  # (tokens); False for the start and end tokens
+
+
+class TokenEncoder:
+    """texts -> the state of each of their tokens, at one layer of a model like BERT."""
+
+    def __init__(self, source: Source, device: torch.device, layer: int, limit: int, lead: str = "") -> None:
+        self.layer, self.limit, self.lead = layer, limit, lead
+        self.tokenizer = load.tokenizer(source)
+        self.model = load.pretrained(source, "AutoModel", device)
+
+    @torch.no_grad()
+    def __call__(self, texts: list[str], batch_size: int = 16) -> list[Tokens]:
+        found = {}
+        for part in chunks(sorted(set(texts), key=lambda text: (len(text), text)), batch_size):  # little padding
+            batch = self.tokenizer(
+                [self.lead + text.strip() if text.strip() else "" for text in part],
+                padding=True, padding_side="right", truncation=True, max_length=self.limit,
+                split_special_tokens=True, return_special_tokens_mask=True, return_tensors="pt",
+            )  # fmt: skip
+            is_word = batch.pop("special_tokens_mask") == 0
+            lengths = batch.attention_mask.sum(1).tolist()
+            layers = self.model(**batch.to(self.model.device), output_hidden_states=True).hidden_states
+            states = layers[self.layer].cpu()  # (texts, longest, width)
+            for i, (text, length) in enumerate(zip(part, lengths, strict=True)):
+                found[text] = Tokens(states[i, :length], is_word[i, :length])
+        return [found[text] for text in texts]
+
+
+def bertscore_settings(source: Source, layer: int | None) -> tuple[int, float]:
+    """The layer to compare, and the baseline that is published for it, or 0."""
+    config = load.config(source)
+    family = (config.model_type, config.num_hidden_layers)
+    layer = layer or BERTSCORE_LAYERS.get(family)
+    if layer is None or layer > config.num_hidden_layers:
+        raise Refusal(f"{source.name}: give --bertscore-layer, from 1 to {config.num_hidden_layers}")
+    return layer, ROBERTA_LARGE_BASELINE if (*family, layer) == ("roberta", 24, 17) else 0.0
+
+
+class BertScoreEncoder(TokenEncoder):
+    def __init__(self, source: Source | str, device: torch.device = CPU.device, layer: int | None = None) -> None:
+        source = sources.find(source, "--bertscore")
+        # As published, RoBERTa's first word gets a space like any other. Some tokenizers state no limit of their own.
+        lead = " " if load.config(source).model_type in ("roberta", "gpt2") else ""
+        super().__init__(source, device, bertscore_settings(source, layer)[0], limit=512, lead=lead)
+
+
+class SentenceEncoder(TokenEncoder):
+    """Sentence-BERT: trained so that the mean of a text's last states says what it means."""
+
+    def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
+        source = sources.find(source, "--sbert")
+        config = load.config(source)
+        super().__init__(source, device, config.num_hidden_layers, limit=384 if config.model_type == "mpnet" else 256)
+
+    def meanings(self, texts: list[str]) -> Tensor:
+        """(texts, width), each of length 1."""
+        return F.normalize(torch.stack([tokens.states.mean(0) for tokens in self(texts)]))
+
+
+# Left in, these words would be shared by any two captions, and raise every score.
+LEAD_IN = re.compile(
+    r"^(?:in|on) (?:this|the) [\w ]{0,40}?(?:image|picture|photo(?:graph)?),? "
+    r"(?:(?:we|i|you) can see |there (?:is|are) )?"
+    r"|^(?:this|the) (?:image|picture|photo(?:graph)?) (?:shows|depicts|features|contains|is) ",
+    re.IGNORECASE,
+)
+
+
+class Captioner:
+    """pictures -> a caption each. BLIP and BLIP-2 caption unasked. A chat model, such as SmolVLM, must be asked."""
+
+    def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
+        source = sources.find(source, "--captioner")
+        self.processor = load.processor(source)
+        self.model = load.pretrained(source, "AutoModelForImageTextToText", device)
+        self.question = None
+        if getattr(self.processor, "chat_template", None):
+            content = [{"type": "image"}, {"type": "text", "text": "Describe this image in one short sentence."}]
+            messages = [{"role": "user", "content": content}]
+            self.question = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+            self.processor.image_processor.do_image_splitting = False  # else each picture is read as 17 tiles
+
+    @torch.no_grad()
+    def __call__(self, pictures: list[Image.Image]) -> list[str]:
+        if self.question:
+            asked = {"text": [self.question] * len(pictures), "images": [[picture] for picture in pictures]}
+            inputs = self.processor(**asked, padding=True, padding_side="left", return_tensors="pt")
+        else:
+            inputs = self.processor(images=pictures, return_tensors="pt")
+        ids = self.model.generate(**inputs.to(self.model.device), max_new_tokens=30, do_sample=False, num_beams=1)
+        if not self.question:
+            return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
+        answers = self.processor.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        return [LEAD_IN.sub("", answer.strip()) for answer in answers]
+
+
+class AlexNet:
+    """pictures -> their activations after each of the five ReLUs. `weights` are LPIPS's, one a channel."""
+
+    def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
+        from torchvision.models import AlexNet_Weights, alexnet
+
+        with sources.find_alexnet(source).opened() as name:
+            if name == "alexnet":
+                tensors = dict(AlexNet_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True, weights_only=True))
+            else:
+                tensors = checkpoints.read(Path(name))
+        with torch.device("meta"):  # no random weights, since they are about to be replaced
+            self.layers = alexnet().features[:12]
+        checkpoints.fill(self.layers.to_empty(device=device), tensors, Path(name), "features.")
+
+        shipped = importlib.metadata.distribution("lpips").locate_file("lpips/weights/v0.1/alex.pth")
+        learnt = checkpoints.read(Path(str(shipped)))
+        self.weights = [learnt[f"lin{i}.model.1.weight"].to(device) for i in range(5)]  # each (1, channels, 1, 1)
+        self.device = device
+
+    @torch.no_grad()
+    def __call__(self, pictures: list[Image.Image]) -> list[Tensor]:
+        squares = np.stack([np.array(picture.resize((256, 256), Image.Resampling.BICUBIC)) for picture in pictures])
+        x = torch.from_numpy(squares) / 127.5 - 1  # LPIPS expects -1 to 1, and is silently wrong on 0 to 1
+        x = (x - torch.tensor([-0.030, -0.088, -0.188])) / torch.tensor([0.458, 0.448, 0.450])  # as AlexNet was trained
+        x = x.permute(0, 3, 1, 2).to(self.device)  # (pictures, 3, 256, 256)
+        activations = []
+        for layer in self.layers:
+            x = layer(x)
+            if isinstance(layer, torch.nn.ReLU):
+                activations.append(x)
+        return activations
+
+    def of_files(self, *columns: Sequence[Path]) -> list[list[Tensor]]:
+        """The activations for each list of files. A file that is named several times is looked at once."""
+        place = {path: i for i, path in enumerate(dict.fromkeys(path for column in columns for path in column))}
+        layers = self([open_picture(path) for path in place])
+        return [[layer[[place[path] for path in column]] for layer in layers] for column in columns]
+
+
+@torch.no_grad()
+def last_states(source: Source, device: torch.device, texts: list[str]) -> np.ndarray:
+    """MAUVE's features: GPT-2's state at each text's last token, (texts, width). An empty text is the end token."""
+    tokenizer, model = load.tokenizer(source), load.pretrained(source, "AutoModel", device)
+    states = []
+    for text in texts:
+        ids = tokenizer(text or tokenizer.eos_token, truncation=True, max_length=1024, return_tensors="pt").input_ids
+        states.append(model(ids.to(device)).last_hidden_state[0, -1].cpu())
+    return torch.stack(states).numpy()

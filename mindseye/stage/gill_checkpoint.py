@@ -1,0 +1,42 @@
+"""A GILL checkpoint as a script's input: what it was trained with, and refusing any other LLM or text encoder."""
+
+from pathlib import Path
+
+from mindseye.console import Refusal
+from mindseye.formats import records
+from mindseye.models import checkpoints, load, sources
+from mindseye.models.presets import RELEASED_GILL_LLM
+from mindseye.networks.gill import GILL
+from mindseye.stage.stage import Stage
+
+
+class GillCheckpoint:
+    """`record` is None for GILL's released file, which is for OPT-6.7B and Stable Diffusion 1.5."""
+
+    def __init__(self, stage: Stage, path: Path, llm: str | None) -> None:
+        stage.refuse_as_input(path)
+        self.path = path
+        self.record = record = records.read_if_any(path, records.TrainedGill)
+        if not record and "ours" in checkpoints.read(path):
+            raise Refusal(f"{path}: {records.record_path(path).name} is missing; it says which models this is for")
+        self.model = GILL.read(path)
+        stage.note_input(path, path, record)
+        self.renderer = record.models["renderer"].name if record else None
+        self.reads_title = record.reads_title if record else False
+        self.max_tokens = record.max_tokens if record else 2048
+        self.curves = record.curves if record else None
+
+        # Vicuna is as wide as OPT, so the width alone proves nothing.
+        self.llm = stage.model("llm", llm or (record.models["llm"].name if record else RELEASED_GILL_LLM))
+        width = self.model.img.shape[1]
+        if record:
+            sources.must_match(path, "LLM", record.models["llm"], self.llm.noted)
+        elif (config := load.config(self.llm)).model_type != "opt" or config.word_embed_proj_dim != width:
+            raise Refusal(f"{path}: GILL's released checkpoint is for an OPT {width} wide, not for {self.llm.name}")
+
+    def must_fit(self, renderer: str, shape: tuple[int, ...], fingerprint: str) -> None:
+        """Refuse a text encoder other than the one that the mapper imitates. The released file tells only its shape."""
+        own = (self.model.mapper.query_embs.shape[1], self.model.mapper.model.out_features)
+        if own != tuple(shape) or (self.record and self.record.text_encoder != fingerprint):
+            made_for = self.renderer or "Stable Diffusion 1.5"
+            raise Refusal(f"{self.path}: made for the text encoder of {made_for}, not for that of {renderer}")

@@ -1,0 +1,113 @@
+"""What the three training loops share: the order of batches, the log of losses, and resuming after a kill."""
+
+import copy
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mindseye.console import Refusal, rank, say
+from mindseye.formats.files import hidden, whole
+from mindseye.formats.records import Curves
+from mindseye.formats.rows import row_seed
+from mindseye.models import checkpoints
+from mindseye.models.presets import Schedule
+from mindseye.stage.stage import Stage
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+POINTS = 10  # of a loss curve, in each epoch
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 0, as is the epoch
+    total: int  # steps in the whole run
+    warmup: int  # steps
+    epoch: int
+    examples: list[int]
+    ends_epoch: bool
+
+
+class Steps:
+    """A step's batch and dropout follow from the seed and the step's number, so resuming changes nothing."""
+
+    def __init__(self, stage: Stage, schedule: Schedule, examples: int, seed: int) -> None:
+        self.batch_size, self.examples, self.seed = schedule.batch_size, examples, seed
+        self.per_epoch = math.ceil(examples / schedule.batch_size)
+        self.total, self.warmup = schedule.epochs * self.per_epoch, schedule.warmup
+        if self.warmup >= self.total:  # the rate would never be reached, and a few-shot run would barely train
+            self.warmup = self.total // 10
+            say(f"the warm-up of {schedule.warmup} steps outlasts the run of {self.total}; it is cut to {self.warmup}")
+        self.path, self.digest = hidden(stage.out, "resume"), stage.digest
+        self.done = 0
+        self.sums: dict[str, dict[int, list[float]]] = {}  # loss -> point of its curve -> epochs, value, count
+        self.kept: dict[str, Any] = {}  # whatever else the loop needs after resuming
+
+    def resumable(self, optimiser: Any, save_every: float) -> Iterator[Step]:
+        """The steps that are still to do. The optimiser and its weights are saved now and then, and restored."""
+        if self.path.exists() and (saved := checkpoints.read(self.path)).get("digest") == self.digest:
+            self.restore(saved, optimiser)
+        saved_at, order = time.monotonic(), list[int]()
+        remaining = range(self.done, self.total)
+        for number in tqdm(
+            remaining, "training", self.total, leave=False, initial=self.done, disable=bool(rank()) or None
+        ):
+            epoch, place = divmod(number, self.per_epoch)
+            if place == 0 or not order:
+                generator = torch.Generator().manual_seed(row_seed(self.seed, f"epoch {epoch}"))
+                order = torch.randperm(self.examples, generator=generator).tolist()
+            torch.manual_seed(row_seed(self.seed, f"step {number}"))
+            batch = order[place * self.batch_size : (place + 1) * self.batch_size]
+            ends_epoch = place == self.per_epoch - 1
+            yield Step(number, self.total, self.warmup, epoch, batch, ends_epoch)
+            if ends_epoch:
+                self.report(epoch)
+            self.done = number + 1
+            if time.monotonic() - saved_at >= save_every and rank() == 0:
+                self.save(optimiser)
+                saved_at = time.monotonic()
+
+    def log(self, **losses: Tensor | float) -> None:
+        point = self.done * POINTS // self.per_epoch
+        for name, loss in losses.items():
+            value = loss.item() if isinstance(loss, Tensor) else loss
+            if not math.isfinite(value):
+                raise Refusal(f"{name} is {value} at step {self.done}: lower --rate, or use --precision float32")
+            sums = self.sums.setdefault(name, {}).setdefault(point, [0.0, 0.0, 0])
+            sums[:] = sums[0] + (self.done + 1) / self.per_epoch, sums[1] + value, sums[2] + 1
+
+    def report(self, epoch: int) -> None:
+        line = f"epoch {epoch}:"
+        for name, points in self.sums.items():
+            if sums := [points[p] for p in range(epoch * POINTS, (epoch + 1) * POINTS) if p in points]:
+                line += f"  {name} {sum(s[1] for s in sums) / sum(s[2] for s in sums):.4f}"
+        say(line)
+
+    def curves(self) -> Curves:
+        return {name: [[x / n, y / n] for x, y, n in points.values()] for name, points in self.sums.items()}
+
+    def save(self, optimiser: Any) -> None:
+        saved = {"digest": self.digest, "done": self.done, "sums": self.sums, "kept": self.kept}
+        saved["weights"] = [weight.detach() for weight in weights_of(optimiser)]
+        saved["optimiser"] = optimiser.state_dict()
+        saved["scaler"] = optimiser.scaler.state_dict() if optimiser.scaler else {}  # float16's scale of the loss
+        with whole(self.path) as draft:
+            checkpoints.write(saved, draft)
+
+    def restore(self, saved: dict[str, Any], optimiser: Any) -> None:
+        saved = copy.deepcopy(saved)  # off the memory map, since the file will be replaced
+        self.done, self.sums, self.kept = saved["done"], saved["sums"], saved["kept"]
+        for weight, value in zip(weights_of(optimiser), saved["weights"], strict=True):
+            weight.data.copy_(value)
+        optimiser.load_state_dict(saved["optimiser"])
+        if optimiser.scaler and saved["scaler"]:
+            optimiser.scaler.load_state_dict(saved["scaler"])
+        say(f"resuming at step {self.done} of {self.total}")
+
+
+def weights_of(optimiser: Any) -> list[Tensor]:
+    return [weight for group in optimiser.param_groups for weight in group["params"]]
