@@ -1,7 +1,7 @@
-"""Teach a language model to write from a context and its picture, on few examples (iNLG, Zhu et al.).
+"""Teach a language model (LM) to write from a context and its picture, on few examples (iNLG, Zhu et al.).
 
-The picture's features v become a prefix c that the LM reads before the context x (mindseye/writer.py). One loss asks
-for the reference y. A second asks that the text, summed up as t, be nearer to its own picture than to the others:
+The picture's features v become a prefix c that the LM reads before the context x (mindseye/networks/inlg.py). One loss
+asks for the reference y. A second asks that the text, summed up as t, be nearer to its own picture than to the others:
 
     L_teacher     = mean over target tokens of -log p(y_j | c, x, y_<j)
     L_contrastive = mean_i -log( exp(cos(t_i, v_i) / 0.1) / sum_j exp(cos(t_i, v_j) / 0.1) )
@@ -17,28 +17,46 @@ baseline. Writes a folder that transformers opens, with the mapper and projectio
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from mindseye import cli, hardware, records, sets, sources, training
-from mindseye.arrays import Features, read_features
-from mindseye.cli import Refusal, say
-from mindseye.files import digest
-from mindseye.rows import read_rows
-from mindseye.tasks import TASKS, TaskName
-from mindseye.writer import Example, Visual, Writer
+from mindseye.console import Refusal, say
+from mindseye.formats.arrays import Features
+from mindseye.formats.records import Finetuned, Pretrained, Run
+from mindseye.models.hardware import Hardware
+from mindseye.models.presets import Preset, Schedule
+from mindseye.models.sources import must_match
+from mindseye.networks.inlg import Example, Visual, Writer
+from mindseye.networks.tasks import TASKS, Task, TaskName
+from mindseye.stage import cli
+from mindseye.stage.options import (
+    Count,
+    Device,
+    Memory,
+    ModelName,
+    Natural,
+    NonNegative,
+    Positive,
+    Precision,
+    PresetName,
+    Seed,
+    Speed,
+    given,
+)  # fmt: skip
+from mindseye.stage.stage import Stage, staged
+from mindseye.stage.steps import Step, Steps
+from mindseye.stage.writing import with_source
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from tyro.conf import Positional
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     rows: Positional[Path]
     """Training rows (.jsonl), each with a text and references."""
     task: TaskName
-    """The recipe: which LM, N, lambda, lengths, and how generate.py decodes."""
+    """The recipe: which LM, N, lambda, lengths, and how generate.py decodes. custom is for your own data."""
     out: Path
     """The model's folder."""
     features: Path | None = None
@@ -47,43 +65,55 @@ class Options:
     """From pretrain_mapper.py. Without it the mapper starts at random."""
     shuffle_pictures: bool = False
     """A control: each row gets another row's picture, here and in generate.py."""
-    contrastive: float | None = None
-    """lambda; 0 leaves the prefix alone. Default: the task's."""
-    switch: int | None = None
-    """N, counting epochs from 0. Default: the task's share of the epochs."""
-    models: cli.SetName | None = None
-    """The model set. Default: that of the inputs' records, else paper."""
-    lm: str | None = None
-    """A GPT-2, BART or T5 of any size, by hub name or folder. Default: the task's."""
-    epochs: int | None = None
-    """Default: the set's (the paper: 20)."""
-    batch_size: int | None = None
-    """Default: the set's (the paper: 8)."""
-    rate: float | None = None
-    """AdamW's peak learning rate. Default: the set's (the paper: 2e-5)."""
-    warmup: int | None = None
-    """Steps before the peak. Default: the task's."""
-    seed: int = 41
-    """The paper uses 41, 42 and 43."""
-    save_every: float = 60
+    contrastive: NonNegative | None = None
+    """lambda; 0 leaves the prefix alone. Default: 1 for activitynet, 1.5 for commongen, else 0.2."""
+    switch: Natural | None = None
+    """N, counting epochs from 0. Default, of 20 epochs: 10 for activitynet, 4 for commongen, else 15."""
+    models: PresetName | None = None
+    """The preset of models. Default: the one that the inputs were made with, else paper."""
+    lm: ModelName | None = None
+    """A GPT-2, BART or T5 of any size, by hub name or folder. Default: BART for commongen, else GPT-2."""
+    tokens_in: Memory[Count] | None = None
+    """The longest context. Default: 100 for activitynet, 150 for rocstories, 32 for commongen, 256 for custom."""
+    tokens_out: Memory[Count] | None = None
+    """The longest target, here and in generate.py. Default: as --tokens-in, but 64 for commongen."""
+    epochs: Count | None = None
+    """Passes over the rows. Default: 20; 4 for pocket."""
+    batch_size: Memory[Count] | None = None
+    """Examples a step. Default: 8."""
+    rate: Positive | None = None
+    """AdamW's peak learning rate. Default: 2e-5; 1e-4 for pocket."""
+    warmup: Natural | None = None
+    """Steps before the peak. Default: 400; 200 for commongen; 5 for pocket."""
+    seed: Seed = 41
+    """Decides the first weights, the order of batches and dropout. The paper uses 41, 42 and 43."""
+    save_every: Speed[NonNegative] = 60
     """Seconds between the saves that a killed run resumes from."""
-    device: cli.Device = "auto"
+    device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
-    precision: cli.Precision = "auto"
+    precision: Precision = "auto"
     """auto is mixed precision where the hardware gains from it."""
+
+    def __post_init__(self) -> None:
+        if not self.features and (self.mapper or self.shuffle_pictures or self.contrastive or self.switch):
+            raise Refusal("--mapper, --shuffle-pictures, --contrastive and --switch need --features")
 
 
 def teacher_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """logits (targets, vocabulary) and labels (targets): neither the context nor padding is among them."""
+    # Smoothing spreads a tenth of each label over the vocabulary, so that a few rows are not learnt by heart.
     return F.cross_entropy(logits.float(), labels, label_smoothing=0.1)
 
 
 def contrastive_loss(t: Tensor, v: Tensor) -> Tensor:
-    cosines = F.normalize(t.float()) @ F.normalize(v).T  # (texts, pictures); the true pairs are on the diagonal
-    return F.cross_entropy(cosines / 0.1, torch.arange(len(t), device=t.device))
+    """Each text must pick out its own picture from the batch's, as in a multiple-choice question."""
+    cosines = F.normalize(t.float()) @ F.normalize(v).T  # (texts, pictures)
+    own_picture = torch.arange(len(t), device=t.device)  # the true pairs are on the diagonal
+    return F.cross_entropy(cosines / 0.1, own_picture)  # cosines lie close together, and the 0.1 spreads them out
 
 
-def step_losses(writer: Any, batch: list[Example], v: Tensor | None, switched_on: bool) -> dict[str, Tensor]:
+def step_losses(writer: nn.Module, batch: list[Example], v: Tensor | None, switched_on: bool) -> dict[str, Tensor]:
+    """Every loss named here is logged and trained on. To add one, add a line."""
     logits, labels, t = writer(batch, v)
     losses = {"teacher": teacher_loss(logits, labels)}
     if switched_on and v is not None:
@@ -91,87 +121,120 @@ def step_losses(writer: Any, batch: list[Example], v: Tensor | None, switched_on
     return losses
 
 
+def learning_rate(step: Step, peak: float) -> float:
+    """Up in a straight line, so that the first noisy gradients do the pretrained LM no harm; then down in one to 0."""
+    if step.number < step.warmup:
+        return peak * (step.number + 1) / step.warmup
+    return peak * (step.total - step.number) / (step.total - step.warmup)
+
+
 def train(
     writer: Writer,
-    examples: list[Example],
     features: Features | None,
-    record: records.Record,
-    plan: sets.Training,
-    options: Options,
-) -> training.Run:
-    accelerator = hardware.accelerator(options.device, options.precision)
-    optimiser = torch.optim.AdamW(writer.to(accelerator.device).parameters(), weight_decay=0.01, fused=True)
-    model, optimiser = accelerator.prepare(writer.train(), optimiser)
-    run = training.Run(options, record, plan, len(examples), optimiser, accelerator.scaler)
-    weight, switch = record["contrastive"], record["switch"]
-    for step in run:  # the rate warms up, then falls linearly to 0
+    examples: list[Example],
+    task: Task,
+    schedule: Schedule,
+    hardware: Hardware,
+    steps: Steps,
+    save_every: float,
+) -> None:
+    writer.to(hardware.device).train()
+    optimiser = torch.optim.AdamW(writer.parameters(), weight_decay=0.01, fused=True)  # the LM and the mapper learn
+    accelerator = hardware.accelerator()
+    model, optimiser = accelerator.prepare(writer, optimiser)  # `model` is the writer, in mixed precision
+    loss_weights = {"contrastive": task.contrastive}  # lambda; any other loss has weight 1
+
+    for step in steps.resumable(optimiser, save_every):
         batch = [examples[i] for i in step.examples]
-        v = features[[example.row for example in batch]].to(accelerator.device) if features else None
-        losses = step_losses(model, batch, v, switched_on=weight > 0 and step.epoch >= switch)
-        accelerator.backward(losses["teacher"] + weight * losses.get("contrastive", 0))
-        accelerator.clip_grad_norm_(writer.parameters(), 1.0)
+        v = None
+        if features:
+            v = torch.tensor(features[[example.row for example in batch]], device=hardware.device)  # (rows, clip_width)
+
+        switched_on = task.contrastive > 0 and step.epoch >= task.switch
+        losses = step_losses(model, batch, v, switched_on)
+        total = sum(loss_weights.get(name, 1) * loss for name, loss in losses.items())
+        accelerator.backward(total)
+
+        accelerator.clip_grad_norm_(writer.parameters(), 1.0)  # one odd batch cannot throw the weights far
+        optimiser.param_groups[0]["lr"] = learning_rate(step, schedule.rate)
         optimiser.step()
         optimiser.zero_grad()
-        run.log(**{name: loss.item() for name, loss in losses.items()})
-    return run
+        steps.log(**losses)
 
 
-def main(options: Options) -> None:
-    if not options.features and (options.mapper or options.shuffle_pictures or options.contrastive):
-        raise Refusal("--mapper, --shuffle-pictures and --contrastive need --features")
-    task, rows = TASKS[options.task], read_rows(options.rows, need=["text", "references"])
-    records.claim(options.out, "finetune", folder=True)
-    features = read_features(options.features, rows, options.rows) if options.features else None
-    pretrained = records.read(options.mapper, "pretrain_mapper") if options.mapper else {}
-    mapper = Visual.read(options.mapper) if options.mapper else None
-    prepared = records.read(options.rows, "prepare", optional=True)
-    models = sets.choose(options.models, features.record if features else {}, prepared)
-    lm = sources.find(options.lm or task.lm(models), "--lm")
-    used = {"lm": lm.noted} | (features.record["models"] if features else {})
-    if options.mapper:
-        for role, name in (("lm", "LM"), ("clip", "CLIP")):
-            sources.must_match(options.mapper, name, pretrained["models"][role], used[role])
-    if features:
-        features = features.shuffled() if options.shuffle_pictures else features
-        rows = features.rows
+def recipe(options: Options, preset: Preset) -> tuple[Task, Schedule]:
+    """The task's settings and the preset's schedule, with whatever the flags change."""
+    task = TASKS[options.task]
+    warmup = given(options.warmup, min(preset.finetune.warmup, task.warmup))
+    schedule = preset.finetune.with_flags(
+        epochs=options.epochs, batch_size=options.batch_size, rate=options.rate, warmup=warmup
+    )
+    contrastive = given(options.contrastive, task.contrastive) if options.features else 0
 
-    plan = training.settle(replace(models.finetune, warmup=min(models.finetune.warmup, task.warmup)), options)
-    weight = 0 if not features else task.contrastive if options.contrastive is None else options.contrastive
-    switch = min(round(task.switch / 20 * plan.epochs), plan.epochs - 1) if options.switch is None else options.switch
-    if weight and switch >= plan.epochs:
-        raise Refusal(f"--switch {switch}: the last epoch is {plan.epochs - 1}; --contrastive 0 turns that loss off")
-    inputs = [row.references for row in rows], features and features.record["digest"], pretrained.get("digest")
-    record = records.new("finetune", options, models.name, used, rows, models, task, *inputs)
-    if records.up_to_date(options.out, record, folder=True):
+    # The paper counts N out of 20 epochs. A shorter run switches at the same share, and by its last epoch.
+    last_epoch = schedule.epochs - 1
+    switch = given(options.switch, min(round(task.switch / 20 * schedule.epochs), last_epoch))
+    if contrastive and switch > last_epoch:
+        raise Refusal(f"--switch {switch}: the last epoch is {last_epoch}; --contrastive 0 turns that loss off")
+
+    tokens_in, tokens_out = options.tokens_in or task.tokens_in, options.tokens_out or task.tokens_out
+    return replace(task, contrastive=contrastive, switch=switch, tokens_in=tokens_in, tokens_out=tokens_out), schedule
+
+
+def first_visual(clip_width: int, width: int, layers: int, mapper: Path | None, task: Task) -> Visual:
+    if mapper is None:
+        return Visual(clip_width, width, layers)
+    pretrained = Visual.read(mapper)
+    visual = Visual(**pretrained.sizes)
+    visual.mapper = pretrained.mapper
+    if task.keeps_projection:  # only CommonGen does, as in the authors' scripts
+        visual.projection = pretrained.projection
+    return visual
+
+
+def run_name(options: Options, task: Task) -> str:
+    if not options.features:
+        return "text only"
+    if options.shuffle_pictures:
+        return "shuffled pictures"
+    return "prefix + contrastive" if task.contrastive else "prefix only"
+
+
+@staged(writes="folder")
+def main(options: Options, stage: Stage) -> None:
+    rows = stage.rows(options.rows, need=["text", "references"])
+    pretrained = stage.record(options.mapper, Pretrained) if options.mapper else None
+    features = stage.features(options.features, rows, options.rows) if options.features else None
+    clip = features.record.models if features else {}
+    preset = stage.preset(options.models)
+    task, schedule = recipe(options, preset)
+    lm = stage.model("lm", options.lm or (preset.bart if task.bart else preset.gpt2))
+    if options.mapper and pretrained:  # a mapper speaks from one CLIP to one LM
+        must_match(options.mapper, "LM", pretrained.models["lm"], lm.noted)
+        must_match(options.mapper, "CLIP", pretrained.models["clip"], clip["clip"])
+    hardware = stage.hardware(options.device, options.precision)
+    if stage.up_to_date():
         return
-    name = "shuffled pictures" if options.shuffle_pictures else "prefix + contrastive" if weight else "prefix only"
-    record |= {"task": options.task, "contrastive": weight, "switch": switch, "shuffled": options.shuffle_pictures}
 
-    writer = Writer(lm, torch.device("cpu"))
+    writer = Writer(lm)
     torch.manual_seed(options.seed)
     if features:
-        writer.visual = (
-            Visual(**mapper.sizes) if mapper else Visual(features.array.shape[1], writer.width, models.mapper_layers)
-        )
-        if mapper:
-            writer.visual.mapper = mapper.mapper
-            writer.visual.projection = (mapper if task.keeps_projection else writer.visual).projection
+        rows = features.rows  # a row without a picture is left out
+        writer.visual = first_visual(features.width, writer.width, preset.mapper_layers, options.mapper, task)
+        if options.shuffle_pictures:  # the control has the same weights, and the wrong pictures
+            features = features.shuffled()
     examples = writer.examples(rows, task.tokens_in, task.tokens_out)
-    run = train(writer, examples, features, record, plan, options)
+    steps = Steps(stage, schedule, len(examples), options.seed)
+    train(writer, features, examples, task, schedule, hardware, steps, options.save_every)
 
-    # For report.py: runs that differ only by their seed, and so by their few-shot sample, form one group.
-    drawn_by = features.record.get("drawn_by") if features else None
-    fraction = prepared.get("options", {}).get("fraction")
-    group = digest(options.task, used, drawn_by, vars(plan), weight, switch, pretrained.get("digest"), fraction)
-    record["run"] = {"name": name if features else "text only", "seed": options.seed, "group": group}
-    record["run"] |= {"curves": run.curves(), "switch": switch if weight else None}
-    with records.publish(options.out, record) as draft:
-        writer.lm.save_pretrained(draft)
-        writer.tokenizer.save_pretrained(draft)
-        if writer.visual:
-            training.save(writer.visual.stored(), draft / "visual.pt")
-    run.close()
-    say(f"{options.out}: {record['run']['name']}, {len(examples)} examples, {run.total} steps")
+    name, switch = run_name(options, task), task.switch if task.contrastive else None
+    run = Run(name=name, seed=options.seed, group=stage.experiment, curves=steps.curves(), switch=switch)
+    record = Finetuned(
+        task=options.task, contrastive=task.contrastive, switch=task.switch, shuffled=options.shuffle_pictures,
+        tokens_in=task.tokens_in, tokens_out=task.tokens_out, models=clip, run=with_source(run, features),
+    )  # fmt: skip
+    stage.save(record, writer.save)
+    say(f"{options.out}: {name}, {len(examples)} examples, {steps.total} steps")
 
 
 if __name__ == "__main__":

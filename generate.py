@@ -14,25 +14,29 @@ Reads rows, a folder from finetune.py, and the rows' features if the model takes
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from mindseye import cli, hardware, records, sources
-from mindseye.arrays import read_features
-from mindseye.cli import Refusal, say
-from mindseye.files import digest, hidden, relative, write_lines
-from mindseye.journal import Journal, batches
-from mindseye.rows import read_rows, row_seed
-from mindseye.tasks import TASKS
-from mindseye.writer import Decoder, Visual, Writer
+from mindseye.console import Refusal, say
+from mindseye.formats.files import write_lines
+from mindseye.formats.records import Finetuned
+from mindseye.formats.rows import Row, row_seed
+from mindseye.formats.sentences import FULL_STOP
+from mindseye.networks.inlg import Decoder, Visual, Writer
+from mindseye.networks.tasks import TASKS, Task
+from mindseye.stage import cli
+from mindseye.stage.options import BatchSize, Count, Device, Fraction, Seed
+from mindseye.stage.stage import Stage, staged
+from mindseye.stage.writing import features_for, generated_record
 
+import numpy as np
 import torch
 from torch import Tensor
 from tyro.conf import Positional
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     rows: Positional[Path]
     """Rows (.jsonl) whose texts are the contexts."""
@@ -43,34 +47,45 @@ class Options:
     features: Path | None = None
     """The rows' pictures, from features.py; needed if the model was trained with pictures."""
     decoding: Literal["greedy", "beam", "nucleus"] | None = None
-    """Default: beam for commongen or with --beams, else greedy."""
-    beams: int | None = None
-    """k. Default: 10, as for commongen."""
-    top_p: float = 0.9
-    """For nucleus."""
-    seed: int = 0
+    """Default: nucleus with --top-p; beam with --beams or for commongen; else greedy."""
+    beams: Count | None = None
+    """k, for beam. Default: 10."""
+    top_p: Fraction | None = None
+    """For nucleus. Default: 0.9."""
+    seed: Seed = 0
     """With a row's id, it decides the row's draws."""
-    batch_size: int = 64
+    batch_size: BatchSize = 64
     """Texts in the making at a time; each beam is one."""
-    device: cli.Device = "auto"
+    device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
 
+    def __post_init__(self) -> None:
+        if self.beams and self.beams > 1 and (self.decoding not in (None, "beam") or self.top_p):
+            raise Refusal("--beams is for --decoding beam, and goes with neither another decoding nor --top-p")
+        if self.top_p and self.decoding not in (None, "nucleus"):
+            raise Refusal(f"--top-p is for --decoding nucleus, not {self.decoding}")
 
-Ended = Callable[[list[int]], bool]
+
+Ended = Callable[[list[int]], bool]  # is this text, as token ids, finished?
+Choose = Callable[[Tensor, list[int]], Tensor]  # (logits, which rows they belong to) -> the next token of each
 
 
-def greedy(logits: Tensor, _: list[int]) -> Tensor:
-    return logits.argmax(-1)
+def greedy(logits: Tensor, rows: list[int]) -> Tensor:
+    return logits.argmax(-1)  # (texts, vocabulary) -> (texts)
 
 
 def nucleus(top_p: float, generators: list[torch.Generator], logits: Tensor, rows: list[int]) -> Tensor:
-    p, tokens = logits.softmax(-1).sort(descending=True)  # (texts, vocabulary)
-    mass = (p * (p.cumsum(-1) - p < top_p)).cumsum(-1)  # a token is in while those before it fall short of top_p
-    draws = torch.stack([torch.rand(1, generator=generators[row]) for row in rows]).to(mass.device)
-    return tokens.gather(1, torch.searchsorted(mass, draws * mass[:, -1:]))[:, 0]
+    p, tokens = logits.softmax(-1).sort(descending=True)  # each (texts, vocabulary)
+    in_nucleus = p.cumsum(-1) - p < top_p  # a token is in while those before it fall short of top_p
+    mass = (p * in_nucleus).cumsum(-1)
+
+    # Each row draws from its own generator, so that its text is the same in any batch.
+    draws = torch.stack([torch.rand(1, generator=generators[row]) for row in rows]).to(mass.device)  # (texts, 1)
+    place = torch.searchsorted(mass, draws * mass[:, -1:])  # where the draw falls in the nucleus
+    return tokens.gather(1, place)[:, 0]
 
 
-def decode(decoder: Decoder, choose: Callable[[Tensor, list[int]], Tensor], ended: Ended) -> list[list[int]]:
+def decode(decoder: Decoder, choose: Choose, ended: Ended) -> list[list[int]]:
     texts: list[list[int]] = [[] for _ in decoder.logits]
     rows = list(range(len(texts)))  # those still being written
     while True:
@@ -85,93 +100,120 @@ def decode(decoder: Decoder, choose: Callable[[Tensor, list[int]], Tensor], ende
         decoder.advance(tokens[going])
 
 
+class Beam(NamedTuple):
+    log_p: float
+    tokens: list[int]
+    row: int
+    parent: int  # the place, in the decoder's batch, of the beam that it grew from
+
+    @property
+    def score(self) -> float:
+        return self.log_p / len(self.tokens)  # a mean, or the shortest text would always win
+
+
 def beam_search(decoder: Decoder, k: int, ended: Ended) -> list[list[int]]:
-    finished: list[list[tuple[float, list[int]]]] = [[] for _ in decoder.logits]
-    beams: list[tuple[int, float, list[int]]] = [(row, 0.0, []) for row in range(len(finished))]  # row, log p, tokens
+    finished: list[list[Beam]] = [[] for _ in decoder.logits]
+    beams = [Beam(0.0, [], row, row) for row in range(len(finished))]
     while True:
         # Each beam offers its 2k best next tokens, so that k are left even if k of them end the text.
         best = decoder.logits.log_softmax(-1).topk(min(2 * k, decoder.logits.shape[1]))
-        offers: dict[int, list[tuple[float, int, int]]] = {}
-        for parent, (steps, tokens) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
-            row, log_p, _ = beams[parent]
-            offers.setdefault(row, []).extend((log_p + s, parent, t) for s, t in zip(steps, tokens, strict=True))
-        survivors, parents = [], []
+        log_ps, tokens = best.values.tolist(), best.indices.tolist()  # each (beams, 2k)
+        offers: dict[int, list[Beam]] = {beam.row: [] for beam in beams}
+        for place, beam in enumerate(beams):
+            for log_p, token in zip(log_ps[place], tokens[place], strict=True):
+                offers[beam.row].append(Beam(beam.log_p + log_p, [*beam.tokens, token], beam.row, place))
+
+        beams = []
         for row, offered in offers.items():
             going = []
-            for place, (log_p, parent, token) in enumerate(sorted(offered, reverse=True)[: 2 * k]):
-                if not ended(text := [*beams[parent][2], token]):
-                    going.append((parent, (row, log_p, text)))
-                elif place < k:
-                    finished[row].append((log_p / len(text), text))
+            for rank, beam in enumerate(sorted(offered, reverse=True)[: 2 * k]):
+                if not ended(beam.tokens):
+                    going.append(beam)
+                elif rank < k:
+                    finished[row].append(beam)
+            finished[row] = sorted(finished[row], key=lambda beam: -beam.score)[:k]
             # k finished texts are not enough to stop: they may be poor ones, with the best still being written.
-            finished[row] = sorted(finished[row])[-k:]
-            if len(finished[row]) < k or any(log_p / len(text) > finished[row][0][0] for _, (_, log_p, text) in going):
-                parents += [parent for parent, _ in going[:k]]
-                survivors += [beam for _, beam in going[:k]]
-        if not (beams := survivors):
-            return [max(texts)[1] for texts in finished]
-        decoder.select(parents)
-        decoder.advance(torch.tensor([text[-1] for _, _, text in beams], device=decoder.logits.device))
+            if len(finished[row]) < k or any(beam.score > finished[row][-1].score for beam in going):
+                beams += going[:k]
+        if not beams:
+            return [best_first[0].tokens for best_first in finished]
+        decoder.select([beam.parent for beam in beams])
+        decoder.advance(torch.tensor([beam.tokens[-1] for beam in beams], device=decoder.logits.device))
+
+
+def text_of(tokenizer: Any, tokens: list[int], full_stops: int | None) -> tuple[str, bool]:
+    """The text up to its last full stop, and whether it has reached that one."""
+    text = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    ends = [stop.end() for stop in FULL_STOP.finditer(text)]  # not the dots of "Mr." or "3.5"
+    if full_stops and len(ends) >= full_stops:
+        return text[: ends[full_stops - 1]].strip(), True
+    return text.strip(), False
 
 
 def stop_rule(tokenizer: Any, full_stops: int | None, limit: int) -> Ended:
-    is_stop = functools.cache(lambda token: "." in tokenizer.decode([token]))
-    end = tokenizer.eos_token_id
-    return lambda text: text[-1] == end or len(text) >= limit or sum(map(is_stop, text)) == full_stops
+    def ended(tokens: list[int]) -> bool:
+        if tokens[-1] == tokenizer.eos_token_id or len(tokens) >= limit:
+            return True
+        return bool(full_stops) and text_of(tokenizer, tokens, full_stops)[1]
+
+    return ended
+
+
+def decoding_of(options: Options, task: Task) -> str:
+    if options.decoding:
+        return options.decoding
+    if options.top_p:
+        return "nucleus"
+    return "beam" if (options.beams or task.beams) > 1 else "greedy"
 
 
 @torch.inference_mode()
-def main(options: Options) -> None:
-    rows, trained = read_rows(options.rows, need=["text"]), records.read(options.model, "finetune")
-    records.claim(options.out, "generate")
-    if ("clip" in trained["models"]) != bool(options.features):
-        advice = "without pictures; leave out" if options.features else "with pictures; give"
-        raise Refusal(f"{options.model}: trained {advice} --features")
-    features = None
-    if options.features:
-        features = read_features(options.features, rows, options.rows)
-        sources.must_match(options.features, "CLIP", features.record["models"]["clip"], trained["models"]["clip"])
-        features = features.shuffled() if trained["shuffled"] else features
-        rows = features.rows
-    task = TASKS[trained["task"]]
-    decoding = options.decoding or ("beam" if (options.beams or task.beams) > 1 else "greedy")
-    k = (options.beams or 10) if decoding == "beam" else 1
-    model = sources.find(str(options.model.resolve()), "--model")
-    how = [decoding, k] + [options.top_p] * (decoding == "nucleus")
-    pictures = [features.record["keys"][place] for place in features.places] if features else [""] * len(rows)
-    keys = [digest(model.revision, how, options.seed, r.id, r.text, p) for r, p in zip(rows, pictures, strict=True)]
+def write(writer: Writer, rows: list[Row], v: Tensor | None, task: Task, options: Options) -> list[str]:
+    decoder = Decoder(writer, writer.contexts(rows, task.tokens_in), v)  # it has read [c ; x]
+    ended = stop_rule(writer.tokenizer, task.full_stops, task.tokens_out)
+    match decoding_of(options, task):
+        case "greedy":
+            texts = decode(decoder, greedy, ended)
+        case "nucleus":
+            generators = [torch.Generator().manual_seed(row_seed(options.seed, row.id)) for row in rows]
+            texts = decode(decoder, functools.partial(nucleus, options.top_p or 0.9, generators), ended)
+        case _:
+            texts = beam_search(decoder, options.beams or 10, ended)
+    return [text_of(writer.tokenizer, tokens, task.full_stops)[0] for tokens in texts]
 
-    journal = Journal(hidden(options.out, "written"))
-    if todo := journal.missing(keys):
-        device = hardware.device(options.device)
-        writer = Writer(model, device)
-        writer.visual = Visual.read(options.model / "visual.pt").to(device).eval() if features else None
-        contexts, ended = (
-            writer.contexts(rows, task.tokens_in),
-            stop_rule(writer.tokenizer, task.full_stops, task.tokens_out),
-        )
-        for batch in batches(sorted(todo, key=lambda i: -len(contexts[i])), max(1, options.batch_size // k), "writing"):
-            decoder = Decoder(writer, [contexts[i] for i in batch], features[batch].to(device) if features else None)
-            if decoding == "beam":
-                tokens = beam_search(decoder, k, ended)
-            else:
-                generators = [torch.Generator().manual_seed(row_seed(options.seed, rows[i].id)) for i in batch]
-                choose = functools.partial(nucleus, options.top_p, generators) if decoding == "nucleus" else greedy
-                tokens = decode(decoder, choose, ended)
-            texts = writer.tokenizer.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            journal.add({keys[i]: text.strip() for i, text in zip(batch, texts, strict=True)})
 
-    record = records.new("generate", options, trained["model_set"], trained["models"], rows, keys)
-    record["run"] = trained["run"] | {"group": digest(trained["run"]["group"], how), "task": trained["task"]}
-    record["left_out"] = features.left_out if features else {}
-    if options.features and features and (folder := features.record.get("folder")) and not trained["shuffled"]:
-        record["folder"] = relative(options.features.parent / folder, options.out.parent)  # for the report's examples
-        record["folder_digest"] = features.record["folder_digest"]
-        record["run"]["drawn_by"] = features.record["drawn_by"]["name"]
-    with records.publish(options.out, record) as draft:
-        write_lines(draft, ({"id": row.id, "text": journal[key]} for row, key in zip(rows, keys, strict=True)))
-    say(f"{options.out}: {len(rows)} texts, {len(todo)} written now ({decoding})")
+@staged(writes="file")
+def main(options: Options, stage: Stage) -> None:
+    rows = stage.rows(options.rows, need=["text"])
+    trained = stage.record(options.model, Finetuned)
+    features = features_for(stage, trained, options.model, options.features, rows, options.rows)
+    device = stage.hardware(options.device).device
+
+    task = TASKS[trained.task]
+    task = replace(
+        task, tokens_in=trained.tokens_in or task.tokens_in, tokens_out=trained.tokens_out or task.tokens_out
+    )
+    decoding = decoding_of(options, task)
+    rows_at_a_time = max(1, options.batch_size // (options.beams or 10)) if decoding == "beam" else options.batch_size
+    if features and trained.shuffled:  # the control is tested as it was trained
+        features = features.shuffled()
+    rows = features.rows if features else rows
+    items = [(row, features[[i]] if features else None) for i, row in enumerate(rows)]
+
+    uses = [[options.model / name for name in trained.files], task]
+    texts = stage.cache("written", items, str, main, uses, rows_at_a_time, length=lambda item: len(item[0].text))
+    if texts.todo:
+        writer = Writer(str(options.model.resolve()), device)
+        if features:
+            writer.visual = Visual.read(options.model / "visual.pt").to(device)
+        for batch in texts.batches():
+            v = torch.tensor(np.vstack([v for _, v in batch if v is not None]), device=device) if features else None
+            texts.save(batch, write(writer, [row for row, _ in batch], v, task, options))
+
+    lines = [{"id": row.id, "text": text} for row, text in zip(rows, texts.results(), strict=True)]
+    stage.save(generated_record(stage, trained, features), lambda draft: write_lines(draft, lines))
+    say(f"{options.out}: {len(rows)} texts, {texts.missing} written now ({decoding})")
 
 
 if __name__ == "__main__":
-    cli.run(Options, main)
+    cli.run(Options, main, shares_work=True)

@@ -4,7 +4,7 @@ Texts      rep_n       1 - distinct n-grams / all n-grams, for each text: how mu
            diversity   (1 - rep_2)(1 - rep_3)(1 - rep_4)
            distinct_2  distinct bigrams / length, in words; distinct_2_chars is the same in characters
            coverage    the share of the row's concepts that the text uses
-           bleu_4, cider, bertscore, mauve: how like the references it is
+           bleu_4, cider, bertscore, meteor, mauve: how like the references it is
 Pictures   clip_sim    cos(CLIP(drawn), CLIP(real)): the same content?
            lpips       distance between AlexNet's activations: the same look? Lower is better
            caption_bertscore, caption_sbert, caption_rouge_l: caption both pictures, and compare the captions
@@ -14,66 +14,78 @@ Unrelated pairs do not score 0. So a score that compares two things comes with a
     python metrics.py texts.jsonl --rows test.jsonl --out scores.json
     python metrics.py pictures/ --rows rows.jsonl --out scores.json
 
-Reads texts (id and text a line) or a folder of pictures, and their rows. Writes the scores and their settings.
+Reads texts or a folder of pictures, and their rows. Writes the scores, each row's own, and their settings.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TypeVar
 
-from mindseye import cli, hardware, judges, load
-from mindseye.cli import Refusal
-from mindseye.journal import batches
-from mindseye.pictures import open_picture
-from mindseye.scoresheet import PictureSheet, Sheet, TextSheet, mean
+from mindseye.formats.arrays import stacked
+from mindseye.formats.pictures import open_picture
+from mindseye.models.hardware import Hardware, release
+from mindseye.networks import corpus_scores
+from mindseye.networks.clip import Clip
+from mindseye.networks.scorers import AlexNet, BertScoreEncoder, Captioner, SentenceEncoder, Tokens, bertscore_settings
+from mindseye.stage import cli
+from mindseye.stage.options import BatchSize, Count, Device, ModelName, PresetName
+from mindseye.stage.scoring import Pairs, PicturePairs, Score, TextPairs, mean
+from mindseye.stage.stage import Stage, staged
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tyro.conf import Positional
 
-TextMetric = Literal[
-    "rep_2", "rep_3", "rep_4", "diversity", "distinct_2", "distinct_2_chars",
-    "coverage", "bleu_4", "cider", "bertscore", "mauve"
-]  # fmt: skip
-PictureMetric = Literal["clip_sim", "lpips", "caption_bertscore", "caption_sbert", "caption_rouge_l"]
 
-
-@dataclass
+@dataclass(frozen=True)
 class Options:
     source: Positional[Path]
-    """Texts (.jsonl), or a folder of pictures."""
+    """Texts (.jsonl, or .txt with a text a line); or a folder of pictures, ours or any named by row id."""
     rows: Path
     """The rows that they were made for, with references or images."""
     out: Path
     """The scores (.json)."""
-    only: tuple[Literal[TextMetric, PictureMetric], ...] = ()
-    """Just these. Default: all that apply, except mauve; coverage for commongen only."""
+    only: tuple[str, ...] = ()
+    """Just these scores. Default: all that apply, except meteor and mauve; coverage for commongen only."""
+    also: tuple[str, ...] = ()
+    """These as well as the default ones, such as meteor (it needs Java) and mauve."""
     name: str | None = None
-    """What the report calls this run. Default: what its record says."""
-    models: cli.SetName | None = None
-    """The model set. Default: that of the source's record, else paper."""
-    clip: str | None = None
+    """What the report calls this run. Default: what its record says, else its file's name."""
+    models: PresetName | None = None
+    """The preset of models. Default: the one that the source was made with, else paper."""
+    clip: ModelName | None = None
     """For clip_sim: an open_clip architecture, hub name or folder."""
-    lpips: str | None = None
+    lpips: ModelName | None = None
     """For lpips: alexnet, or a file of its weights in torchvision's layout."""
-    captioner: str | None = None
-    """A BLIP or BLIP-2 by hub name or folder."""
-    bertscore: str | None = None
+    captioner: ModelName | None = None
+    """BLIP, BLIP-2, or a chat model that sees, such as SmolVLM; by hub name or folder."""
+    bertscore: ModelName | None = None
     """BERTScore's encoder by hub name or folder."""
-    bertscore_layer: int | None = None
-    """Its layer. Default: the published one."""
-    sbert: str | None = None
+    bertscore_layer: Count | None = None
+    """Its layer. Default: the one that BERTScore's authors chose for that model."""
+    sbert: ModelName | None = None
     """A mean-pooled sentence encoder by hub name or folder."""
-    mauve: str = "openai-community/gpt2-large"
+    mauve: ModelName = "openai-community/gpt2-large"
     """The GPT-2 whose states MAUVE compares."""
-    batch_size: int = 16
+    batch_size: BatchSize = 16
     """Texts or pictures at a time."""
-    device: cli.Device = "auto"
+    device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+
+
+T = TypeVar("T")
+
+
+def shuffled(values: list[T]) -> list[T]:
+    """For the floor: each row gets the next row's value. The rows come in a random order, so that one is unrelated."""
+    return values[1:] + values[:1]
+
+
+# ---- Of one text
 
 
 def ngrams(items: Sequence[str], n: int) -> list[tuple[str, ...]]:
@@ -90,26 +102,31 @@ def distinct(items: Sequence[str], n: int) -> float | None:
     return len(set(ngrams(items, n))) / len(items) if items else None
 
 
+OF_A_TEXT: dict[str, Callable[[str], float | None]] = {  # to add a score, add a line
+    "rep_2": lambda text: rep(text, 2),
+    "rep_3": lambda text: rep(text, 3),
+    "rep_4": lambda text: rep(text, 4),
+    "distinct_2": lambda text: distinct(text.split(), 2),
+    "distinct_2_chars": lambda text: distinct(text, 2),
+}
+
+
+def diversity(texts: list[str]) -> float | None:
+    reps = [mean([rep(text, n) for text in texts]) for n in (2, 3, 4)]
+    return None if None in reps else prod(1 - (value or 0) for value in reps)
+
+
+# ---- Of a pair
+
+
 def coverage(text: str, concepts: str) -> float | None:
     """By stems, so that "dogs" covers dog and "category" does not cover cat."""
     from nltk.stem import PorterStemmer
 
-    used, wanted = ({*map(PorterStemmer().stem, re.findall(r"\w+", words))} for words in (text, concepts))
+    stem = PorterStemmer().stem
+    used = {stem(word) for word in re.findall(r"\w+", text)}
+    wanted = {stem(word) for word in re.findall(r"\w+", concepts)}
     return len(used & wanted) / len(wanted) if wanted else None
-
-
-def bertscore_f1(candidate: tuple[Tensor, Tensor], reference: tuple[Tensor, Tensor]) -> float:
-    """Match each word to its nearest token on the other side. Start and end tokens can be matched, and do not count."""
-    (x, x_words), (y, y_words) = candidate, reference
-    if not x_words.any() or not y_words.any():
-        return 0.0
-    cosines = F.normalize(x) @ F.normalize(y).T  # (candidate's tokens, reference's tokens)
-    precision, recall = cosines.amax(1)[x_words].mean(), cosines.amax(0)[y_words].mean()
-    return float(2 * precision * recall / (precision + recall))
-
-
-def sbert_cosine(candidate: tuple[Tensor, Tensor], reference: tuple[Tensor, Tensor]) -> float:
-    return float(F.cosine_similarity(candidate[0].mean(0), reference[0].mean(0), dim=0))
 
 
 def rouge_l(candidate: str, reference: str) -> float:
@@ -120,136 +137,181 @@ def rouge_l(candidate: str, reference: str) -> float:
     return RougeScorer(["rougeL"], tokenizer=DefaultTokenizer()).score(reference, candidate)["rougeL"].fmeasure
 
 
+def bertscore_f1(candidate: Tokens, reference: Tokens) -> float:
+    """Match each word to its nearest token on the other side. Start and end tokens can be matched, and do not count."""
+    if not candidate.is_word.any() or not reference.is_word.any():
+        return 0.0
+    cosines = F.normalize(candidate.states) @ F.normalize(reference.states).T  # (candidate's tokens, reference's)
+    precision = cosines.amax(1)[candidate.is_word].mean()  # how much of the candidate is in the reference
+    recall = cosines.amax(0)[reference.is_word].mean()  # and the other way round
+    return float(2 * precision * recall / (precision + recall))
+
+
+def sbert_cosine(candidate: Tokens, reference: Tokens) -> float:
+    return float(F.cosine_similarity(candidate.states.mean(0), reference.states.mean(0), dim=0))
+
+
 def lpips(drawn: list[Tensor], real: list[Tensor], weights: list[Tensor]) -> Tensor:
-    """The weighted squared distance of unit activations, (pictures, channels, height, width), summed over layers."""
-    layers = zip(drawn, real, weights, strict=True)
-    distances = [
-        (w * (F.normalize(a, eps=1e-10) - F.normalize(b, eps=1e-10)) ** 2).sum(1).mean((1, 2)) for a, b, w in layers
-    ]
-    return torch.stack(distances).sum(0)
+    """Each list has an entry a layer. Activations are (pictures, channels, height, width)."""
+    distances = []
+    for a, b, weight in zip(drawn, real, weights, strict=True):
+        difference = F.normalize(a, eps=1e-10) - F.normalize(b, eps=1e-10)  # at each place, of unit vectors
+        by_place = (weight * difference**2).sum(1)  # the weights were fitted to people's judgements
+        distances.append(by_place.mean((1, 2)))
+    return torch.stack(distances).sum(0)  # (pictures)
+
+
+# ---- Of all rows. One model is in memory at a time.
 
 
 def by_encoder(
-    sheet: Sheet, name: str, states: judges.TextStates, texts: list[str], references: list[list[str]]
-) -> None:
-    """Each text against the best of its references, and against the next row's for the floor."""
-    compare = sbert_cosine if name == "caption_sbert" else bertscore_f1
-    baseline = states.baseline if name == "bertscore" else 0  # iNLG rescales; Mitra et al. do not
-    own, floor = list[float | None](), list[float | None]()
-    for batch in batches(list(range(len(texts))), 8 * sheet.batch_size, name):
-        needed = {texts[i] for i in batch} | {text for i in [*batch, sheet.next(batch[-1])] for text in references[i]}
-        queue, encoded = sorted(needed, key=lambda text: (len(text), text)), dict[str, Any]()  # little padding
-        for start in range(0, len(queue), sheet.batch_size):
-            part = queue[start : start + sheet.batch_size]
-            encoded |= zip(part, states(part), strict=True)
-        for i in batch:
-            for values, j in ((own, i), (floor, sheet.next(i))):
-                best = max((compare(encoded[texts[i]], encoded[text]) for text in references[j]), default=None)
-                values.append(None if best is None else (best - baseline) / (1 - baseline))
-    sheet.add(name, own, floor, settings={"layer": states.layer, "baseline": baseline})
+    role: str, texts: list[str], references: list[list[str]], pairs: Pairs, hardware: Hardware, options: Options
+) -> Score:
+    """BERTScore or S-BERT, of each text against the best of its references."""
+    source, is_sbert = pairs.scorers[role], role == "sbert"
+    layer, baseline = (None, 0.0) if is_sbert else bertscore_settings(source, options.bertscore_layer)
+    compare = sbert_cosine if is_sbert else bertscore_f1
+    items = list(zip(texts, references, shuffled(references), strict=True))
+    values = pairs.stage.cache(role, items, tuple[float, float], by_encoder, [source], 8 * options.batch_size)
+    if values.todo:
+        device = hardware.device
+        encoder = SentenceEncoder(source, device) if is_sbert else BertScoreEncoder(source, device, layer)
+        for batch in values.batches():
+            needed = [one for text, own, unrelated in batch for one in (text, *own, *unrelated)]
+            tokens = dict(zip(needed, encoder(needed, options.batch_size), strict=True))
+            for text, own, unrelated in batch:
+                score = max(compare(tokens[text], tokens[reference]) for reference in own)
+                floor = max(compare(tokens[text], tokens[reference]) for reference in unrelated)
+                values.save([(text, own, unrelated)], [(score, floor)])
 
-
-def treebank(text: str) -> str:
-    """As COCO's scorers expect: lower case, Treebank tokens, no punctuation."""
-    from nltk import word_tokenize
-
-    tokens = word_tokenize(text.lower().replace("’", "'"), preserve_line=True)
-    return " ".join(token.rstrip(".") for token in tokens if re.search(r"\w", token))
-
-
-def coco_score(name: str, texts: list[str], references: list[list[str]]) -> tuple[float, list[float]]:
-    """Of tokenised strings: the corpus's value, which for BLEU is no mean, and each text's."""
-    from pycocoevalcap.bleu.bleu import Bleu
-    from pycocoevalcap.cider.cider import Cider
-
-    pairs = dict(enumerate(references)), {i: [text] for i, text in enumerate(texts)}
-    if name == "bleu_4":
-        corpus, each = Bleu(4).compute_score(*pairs, verbose=0)
-        return corpus[3], each[3]
-    corpus, each = Cider().compute_score(*pairs)
-    return float(corpus), each.tolist()
-
-
-def score_texts(sheet: TextSheet, options: Options, device: torch.device) -> None:
-    texts, rows = sheet.texts, sheet.rows
-    human = [row.references[0] for row in rows if row.references]
-    alone: dict[str, Any] = {f"rep_{n}": lambda text, n=n: rep(text, n) for n in (2, 3, 4)}
-    alone |= {"distinct_2": lambda text: distinct(text.split(), 2), "distinct_2_chars": lambda text: distinct(text, 2)}
-
-    def diversity(texts: list[str]) -> float | None:
-        means = [value for n in (2, 3, 4) if (value := mean([rep(text, n) for text in texts])) is not None]
-        return prod(1 - value for value in means) if len(means) == 3 else None
-
-    for name in sheet.names:
-        if name in alone:
-            sheet.add(name, [alone[name](text) for text in texts], human=mean([alone[name](text) for text in human]))
-        elif name == "diversity":
-            sheet.add(name, score=diversity(texts), human=diversity(human))
-        elif name == "coverage":
-            concepts = [row.text for row in rows]
-            own, floor = [*map(coverage, texts, concepts)], [*map(coverage, texts, sheet.shuffled(concepts))]
-            sheet.add(
-                name, own, floor, human=mean([coverage(row.references[0], row.text) for row in rows if row.references])
-            )
-        elif name in ("bleu_4", "cider"):
-            tokens, references = [*map(treebank, texts)], [[*map(treebank, row.references)] for row in rows]
-            corpus, each = coco_score(name, tokens, references)
-            sheet.add(name, each, [coco_score(name, tokens, sheet.shuffled(references))[0]], score=corpus)
-        elif name == "bertscore":
-            states = judges.TextStates(sheet.models["bertscore"], device, True, options.bertscore_layer)
-            by_encoder(sheet, name, states, texts, [row.references for row in rows])
-        else:
-            sheet.add(name, score=judges.mauve(sheet.models["mauve"], device, human, texts))
-
-
-def score_pictures(sheet: PictureSheet, options: Options, device: torch.device) -> None:
-    """One model in memory at a time. What it makes of the real pictures is kept for the next method's turn."""
-    if "clip_sim" in sheet.names:
-        drawn, real = sheet.look("clip", lambda source: load.clip(source, device).pictures, keep_drawn=False)
-        cosines = [(torch.tensor(drawn) * torch.tensor(side)).sum(1).tolist() for side in (real, sheet.shuffled(real))]
-        sheet.add("clip_sim", *cosines)
-
-    if "lpips" in sheet.names:
-        alexnet, own, floor = judges.AlexNet(sheet.models["lpips"], device), [], []
-        for batch in batches(list(range(len(sheet.rows))), sheet.batch_size, "lpips"):
-            ours = alexnet([open_picture(sheet.drawn[i]) for i in batch])
-            theirs = alexnet([open_picture(sheet.real[i]) for i in [*batch, sheet.next(batch[-1])]])
-            own += lpips(ours, [layer[:-1] for layer in theirs], alexnet.weights).tolist()
-            floor += lpips(ours, [layer[1:] for layer in theirs], alexnet.weights).tolist()
-        sheet.add("lpips", own, floor, settings={"pixels": 256})
-
-    # The paper's BLIP-2 similarity. A caption keeps what a picture shows and drops how it looks.
-    if "captioner" not in sheet.models:
-        return
-    drawn, real = sheet.look("captioner", lambda source: judges.captioner(source, device), keep_drawn=True)
-    hardware.release()  # BLIP-2 is the one model too large to linger
-    sheet.note(caption=drawn, reference_caption=real)
-    for name, role in (("caption_bertscore", "bertscore"), ("caption_sbert", "sbert")):
-        if name in sheet.names:
-            states = judges.TextStates(sheet.models[role], device, role == "bertscore", options.bertscore_layer)
-            by_encoder(sheet, name, states, drawn, [[caption] for caption in real])
-            del states
-    if "caption_rouge_l" in sheet.names:
-        sheet.add("caption_rouge_l", [*map(rouge_l, drawn, real)], [*map(rouge_l, drawn, sheet.shuffled(real))])
-
-
-def main(options: Options) -> None:
-    pictures = options.source.is_dir()
-    known = get_args(PictureMetric if pictures else TextMetric)
-    if wrong := [name for name in options.only if name not in known]:
-        raise Refusal(f"--only {wrong[0]}: {options.source} can be scored by {', '.join(known)}")
-    sheet = (PictureSheet if pictures else TextSheet)(
-        options, [name for name in known if name in (options.only or known)]
+    if pairs.kind == "pictures":  # iNLG rescales BERTScore so that unrelated sentences get 0; Mitra et al. do not
+        baseline = 0.0
+    each, floors = (
+        ([(value - baseline) / (1 - baseline) for value in side]) for side in zip(*values.results(), strict=True)
     )
-    if sheet.up_to_date():
-        return
-    torch.backends.cudnn.allow_tf32 = False  # on by default, and only as fine as float16
-    if isinstance(sheet, PictureSheet):
-        score_pictures(sheet, options, hardware.device(options.device))
+    return Score(each, floor=mean(floors), settings={"layer": layer, "baseline": baseline} if layer else {})
+
+
+def score_text(name: str, pairs: TextPairs, hardware: Hardware, options: Options) -> Score:
+    texts, references = pairs.texts, [row.references for row in pairs.rows]
+    human = [own[0] for own in references if own]
+    if metric := OF_A_TEXT.get(name):
+        return Score([metric(text) for text in texts], human=mean([metric(text) for text in human]))
+    if name == "diversity":
+        reps = {f"rep_{n}": [rep(text, n) for text in texts] for n in (2, 3, 4)}
+        return Score(overall=diversity(texts), human=diversity(human), columns=dict(reps))
+    if name == "coverage":
+        concepts = [row.text for row in pairs.rows]
+        floor = mean([*map(coverage, texts, shuffled(concepts))])
+        by_people = mean([coverage(row.references[0], row.text) for row in pairs.rows if row.references])
+        return Score([*map(coverage, texts, concepts)], floor=floor, human=by_people)
+    if name == "bertscore":
+        return by_encoder("bertscore", texts, references, pairs, hardware, options)
+    if name == "mauve":
+        return Score(overall=corpus_scores.mauve(pairs.scorers["mauve"], hardware.device, human, texts))
+
+    own, unrelated = corpus_scores.tokenised(texts, references), corpus_scores.tokenised(texts, shuffled(references))
+    if name == "meteor":
+        overall, floor = corpus_scores.meteor(own, unrelated)
+        return Score(overall=overall, floor=floor)
+    scorer = corpus_scores.bleu if name == "bleu_4" else corpus_scores.cider
+    overall, each = scorer(own)
+    counts = {"bleu_counts": corpus_scores.bleu_counts(own)} if name == "bleu_4" else {}  # for report.py's interval
+    return Score(each, overall, floor=scorer(unrelated)[0], columns=dict(counts))
+
+
+def clip_sim(pairs: PicturePairs, hardware: Hardware, options: Options) -> Score:
+    source, paths = pairs.scorers["clip"], pairs.drawn + pairs.real
+    # for_neighbours: the next method's run finds the real pictures done.
+    vectors = pairs.stage.cache("clip", paths, bytes, clip_sim, [source], options.batch_size, for_neighbours=True)
+    if vectors.todo:
+        clip = Clip(source, hardware)
+        for batch in vectors.batches():
+            vectors.save(batch, [v.numpy().tobytes() for v in clip.pictures([open_picture(path) for path in batch])])
+
+    drawn, real = vectors.results()[: len(pairs.drawn)], vectors.results()[len(pairs.drawn) :]
+    cosines = (stacked(drawn) * stacked(real)).sum(1)  # (rows); the vectors have length 1
+    unrelated = (stacked(drawn) * stacked(shuffled(real))).sum(1)
+    return Score(cosines.tolist(), floor=float(unrelated.mean()))
+
+
+def lpips_distance(pairs: PicturePairs, hardware: Hardware, options: Options) -> Score:
+    source, items = pairs.scorers["lpips"], list(zip(pairs.drawn, pairs.real, shuffled(pairs.real), strict=True))
+    values = pairs.stage.cache("lpips", items, tuple[float, float], lpips_distance, [source], options.batch_size)
+    if values.todo:
+        alexnet = AlexNet(source, hardware.device)
+        for batch in values.batches():
+            drawn, real, unrelated = alexnet.of_files(*zip(*batch, strict=True))
+            own, floor = lpips(drawn, real, alexnet.weights), lpips(drawn, unrelated, alexnet.weights)
+            values.save(batch, list(zip(own.tolist(), floor.tolist(), strict=True)))
+    each, floors = zip(*values.results(), strict=True)
+    return Score(each, floor=mean(floors), settings={"pixels": 256})
+
+
+def captions(pairs: PicturePairs, hardware: Hardware, options: Options) -> tuple[list[str], list[str]]:
+    """Of the drawn pictures, and of the real ones. A caption keeps what a picture shows and drops how it looks."""
+    source, paths = pairs.scorers["captioner"], pairs.drawn + pairs.real
+    said = pairs.stage.cache("captions", paths, str, captions, [source], options.batch_size, for_neighbours=True)
+    if said.todo:
+        captioner = Captioner(source, hardware.device)
+        for batch in said.batches():
+            said.save(batch, captioner([open_picture(path) for path in batch]))
+    return said.results()[: len(pairs.drawn)], said.results()[len(pairs.drawn) :]
+
+
+def score_pictures(pairs: PicturePairs, hardware: Hardware, options: Options) -> dict[str, Score]:
+    scores = {}
+    if "clip_sim" in pairs.names:
+        scores["clip_sim"] = clip_sim(pairs, hardware, options)
+    if "lpips" in pairs.names:
+        scores["lpips"] = lpips_distance(pairs, hardware, options)
+    if "captioner" not in pairs.scorers:
+        return scores
+
+    drawn, real = captions(pairs, hardware, options)  # the paper's "BLIP-2 similarity" compares these in three ways
+    release()  # BLIP-2 is too large to linger
+    pairs.columns |= {"caption": drawn, "reference_caption": real}
+    for role in ("bertscore", "sbert"):
+        if role in pairs.scorers:
+            scores[f"caption_{role}"] = by_encoder(role, drawn, [[one] for one in real], pairs, hardware, options)
+    if "caption_rouge_l" in pairs.names:
+        scores["caption_rouge_l"] = Score(
+            [*map(rouge_l, drawn, real)], floor=mean([*map(rouge_l, drawn, shuffled(real))])
+        )
+    return scores
+
+
+FOR_TEXTS = [*OF_A_TEXT, "diversity", "coverage", "bleu_4", "cider", "meteor", "bertscore", "mauve"]
+BY_CAPTIONS = ["caption_bertscore", "caption_sbert", "caption_rouge_l"]
+FOR_PICTURES = ["clip_sim", "lpips", *BY_CAPTIONS]
+
+
+@staged(writes="file")
+def main(options: Options, stage: Stage) -> None:
+    pairs: TextPairs | PicturePairs
+    if options.source.is_dir():
+        pairs = PicturePairs(stage, options.source, options.rows, FOR_PICTURES, options.only, options.also)
     else:
-        score_texts(sheet, options, hardware.device(options.device))
-    sheet.write()
+        pairs = TextPairs(stage, options.source, options.rows, FOR_TEXTS, options.only, options.also)
+    preset = stage.preset(options.models)
+    pairs.find("clip", options.clip or preset.scoring_clip, "clip_sim")
+    pairs.find("lpips", options.lpips or preset.lpips, "lpips")
+    pairs.find("captioner", options.captioner or preset.captioner, *BY_CAPTIONS)
+    pairs.find("bertscore", options.bertscore or preset.caption_bertscore, "caption_bertscore")
+    pairs.find("bertscore", options.bertscore or preset.text_bertscore, "bertscore")
+    pairs.find("sbert", options.sbert or preset.sbert, "caption_sbert")
+    pairs.find("mauve", options.mauve, "mauve")
+    hardware = stage.hardware(options.device)
+    if stage.up_to_date():
+        return
+
+    torch.backends.cudnn.allow_tf32 = False  # on by default, and only as fine as float16
+    if isinstance(pairs, PicturePairs):
+        scores = score_pictures(pairs, hardware, options)
+    else:
+        scores = {name: score_text(name, pairs, hardware, options) for name in pairs.names}
+    pairs.save(scores, options.name)
 
 
 if __name__ == "__main__":
-    cli.run(Options, main)
+    cli.run(Options, main, shares_work=True)

@@ -1,7 +1,7 @@
 """Teach the mapper to turn a picture into a prefix, by captioning (iNLG, Zhu et al.).
 
 A few hundred examples cannot train a mapper from nothing. So it first learns on many captioned photographs, where the
-LM sees only the prefix c = Mapper(v) and must write the caption y. The losses are finetune.py's, without the switch:
+language model (LM) sees only the prefix c = Mapper(v) and must write the caption y. The losses are finetune.py's:
 
     L = mean over caption tokens of -log p(y_j | c, y_<j)  +  lambda * L_contrastive
 
@@ -17,13 +17,32 @@ finetune.py starts from the stock one.
 from dataclasses import dataclass
 from pathlib import Path
 
-from mindseye import cli, hardware, records, sets, sources, training
-from mindseye.arrays import Features, read_features
-from mindseye.cli import say
-from mindseye.journal import batches
-from mindseye.rows import read_rows
-from mindseye.tasks import TASKS, TaskName
-from mindseye.writer import Example, Visual, Writer
+from mindseye.console import batches, say
+from mindseye.formats.arrays import Features
+from mindseye.formats.records import Pretrained
+from mindseye.models.hardware import Hardware
+from mindseye.models.presets import Schedule
+from mindseye.models.sources import must_match
+from mindseye.networks.inlg import Decoder, Example, Visual, Writer
+from mindseye.networks.tasks import TASKS, TaskName
+from mindseye.stage import cli
+from mindseye.stage.options import (
+    Count,
+    Device,
+    Memory,
+    ModelName,
+    Natural,
+    NonNegative,
+    Positive,
+    Precision,
+    PresetName,
+    Resolved,
+    Seed,
+    Speed,
+    given,
+)  # fmt: skip
+from mindseye.stage.stage import Stage, staged
+from mindseye.stage.steps import Step, Steps
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +50,7 @@ from torch import Tensor
 from tyro.conf import Positional
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     rows: Positional[Path]
     """Training rows (.jsonl) whose references are captions."""
@@ -43,100 +62,137 @@ class Options:
     """Their pictures."""
     out: Path
     """The mapper (.pt)."""
-    task: TaskName = "rocstories"
+    task: Resolved[TaskName] = "rocstories"
     """The task that the mapper is for. It only chooses the LM: BART for commongen, else GPT-2."""
-    models: cli.SetName | None = None
-    """The model set. Default: that of the features' record."""
-    lm: str | None = None
+    models: PresetName | None = None
+    """The preset of models. Default: the one that the features were made with."""
+    lm: ModelName | None = None
     """A GPT-2, BART or T5 by hub name or folder, instead of the task's."""
     tune_lm: bool | None = None
-    """Train the LM too. Default: the set's (the paper does)."""
-    contrastive: float = 0.2
+    """Train the LM too. Default: True, as in the paper; False for pocket."""
+    contrastive: NonNegative = 0.2
     """lambda. The paper's is not known; this is the smallest of its tasks'."""
-    epochs: int | None = None
-    """Passes over all the captions. Default: the set's."""
-    batch_size: int | None = None
-    """Default: the set's."""
-    rate: float | None = None
-    """AdamW's peak learning rate. Default: the set's."""
-    warmup: int | None = None
-    """Steps before the peak. Default: the set's."""
-    seed: int = 41
+    epochs: Count | None = None
+    """Passes over all the captions. Default: 5; 1 for pocket."""
+    batch_size: Memory[Count] | None = None
+    """Captions a step. Default: 40; 16 for pocket."""
+    rate: Positive | None = None
+    """AdamW's peak learning rate. Default: 2e-5; 3e-4 for pocket."""
+    warmup: Natural | None = None
+    """Steps before the peak. Default: 5000; 20 for pocket."""
+    seed: Seed = 41
     """Decides the first weights, the order of batches and dropout."""
-    save_every: float = 60
+    save_every: Speed[NonNegative] = 60
     """Seconds between the saves that a killed run resumes from."""
-    device: cli.Device = "auto"
+    device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
-    precision: cli.Precision = "auto"
+    precision: Precision = "auto"
     """auto is mixed precision where the hardware gains from it."""
 
 
 MAX_TOKENS = 64  # COCO's captions average 11 words
+SHOWN = 4  # captions that are printed at the end
 
 
-def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    teacher = F.cross_entropy(logits.float(), labels, label_smoothing=0.1)
+def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor) -> dict[str, Tensor]:
+    """finetune.py explains both."""
     cosines = F.normalize(t.float()) @ F.normalize(v).T  # (captions, pictures)
-    return teacher, F.cross_entropy(cosines / 0.1, torch.arange(len(v), device=v.device))
+    own_picture = torch.arange(len(v), device=v.device)
+    return {
+        "teacher": F.cross_entropy(logits.float(), labels, label_smoothing=0.1),
+        "contrastive": F.cross_entropy(cosines / 0.1, own_picture),
+    }
+
+
+def learning_rate(step: Step, peak: float) -> float:
+    """Up in a straight line, then down in one to 0."""
+    if step.number < step.warmup:
+        return peak * (step.number + 1) / step.warmup
+    return peak * (step.total - step.number) / (step.total - step.warmup)
+
+
+def train(
+    writer: Writer, features: Features, schedule: Schedule, hardware: Hardware, options: Options, stage: Stage
+) -> Steps:
+    examples = writer.examples(features.rows, MAX_TOKENS, MAX_TOKENS)  # the contexts are empty
+    learning = [weight for weight in writer.parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(learning, weight_decay=0.01, fused=True)
+    accelerator = hardware.accelerator()
+    model, optimiser = accelerator.prepare(writer, optimiser)  # `model` is the writer, in mixed precision
+    loss_weights = {"contrastive": options.contrastive}  # any other loss has weight 1
+
+    steps = Steps(stage, schedule, len(examples), options.seed)
+    for step in steps.resumable(optimiser, options.save_every):
+        batch = [examples[i] for i in step.examples]
+        v = torch.tensor(features[[example.row for example in batch]], device=hardware.device)  # (rows, clip_width)
+
+        logits, labels, t = model(batch, v)
+        losses = captioning_losses(logits, labels, t, v)
+        accelerator.backward(sum(loss_weights.get(name, 1) * loss for name, loss in losses.items()))
+
+        accelerator.clip_grad_norm_(learning, 1.0)
+        optimiser.param_groups[0]["lr"] = learning_rate(step, schedule.rate)
+        optimiser.step()
+        optimiser.zero_grad()
+        steps.log(**losses)
+    return steps
 
 
 @torch.no_grad()
 def nats_a_token(writer: Writer, examples: list[Example], features: Features, batch_size: int) -> float:
     """Without smoothing, so that it is the LM's real surprise."""
     total = 0.0
-    for batch in batches(sorted(examples, key=lambda example: len(example.target)), batch_size, "validating"):
-        logits, labels, _ = writer.eval()(batch, features[[example.row for example in batch]].to(writer.lm.device))
+    by_length = sorted(examples, key=lambda example: len(example.target))  # little padding
+    for batch in batches(by_length, batch_size, "validating"):
+        v = torch.tensor(features[[example.row for example in batch]], device=writer.lm.device)
+        logits, labels, _ = writer(batch, v)
         total += F.cross_entropy(logits.float(), labels, reduction="sum").item()
     return total / sum(len(example.target) for example in examples)
 
 
-def main(options: Options) -> None:
-    features = read_features(options.features, read_rows(options.rows, need=["references"]), options.rows)
-    val = read_features(options.val_features, read_rows(options.val, need=["references"]), options.val)
-    records.claim(options.out, "pretrain_mapper")
-    clip = features.record["models"]["clip"]
-    sources.must_match(options.val_features, "CLIP", val.record["models"]["clip"], clip)
-    models = sets.choose(options.models, features.record)
-    lm = sources.find(options.lm or TASKS[options.task].lm(models), "--lm")
-    inputs = [(f.record["digest"], [(row.id, row.references) for row in f.rows]) for f in (features, val)]
-    record = records.new(
-        "pretrain_mapper", options, models.name, {"lm": lm.noted, "clip": clip}, features.rows, models, inputs
-    )
-    if records.up_to_date(options.out, record):
+@torch.no_grad()
+def caption(writer: Writer, example: Example, features: Features) -> str:
+    """What the LM says of a picture, taking the likeliest token each time."""
+    decoder = Decoder(writer, [example.context], torch.tensor(features[[example.row]], device=writer.lm.device))
+    tokens: list[int] = []
+    while len(tokens) < 24 and writer.tokenizer.eos_token_id not in tokens:
+        token = decoder.logits.argmax(-1)
+        tokens.append(int(token))
+        decoder.advance(token)
+    return " ".join(writer.tokenizer.decode(tokens, skip_special_tokens=True).split())
+
+
+@staged(writes="file")
+def main(options: Options, stage: Stage) -> None:
+    features = stage.features(options.features, stage.rows(options.rows, need=["references"]), options.rows)
+    val = stage.features(options.val_features, stage.rows(options.val, need=["references"]), options.val)
+    clip = features.record.models["clip"]
+    must_match(options.val_features, "CLIP", val.record.models["clip"], clip)
+    preset = stage.preset(options.models)
+    lm = stage.model("lm", options.lm or (preset.bart if TASKS[options.task].bart else preset.gpt2))
+    hardware = stage.hardware(options.device, options.precision)
+    if stage.up_to_date():
         return
 
-    accelerator, plan = (
-        hardware.accelerator(options.device, options.precision),
-        training.settle(models.pretrain, options),
-    )
-    writer = Writer(lm, accelerator.device)
-    tune_lm = models.pretrain_tunes_lm if options.tune_lm is None else options.tune_lm
-    writer.lm.requires_grad_(tune_lm).train(tune_lm)
+    writer = Writer(lm, hardware.device)
+    tune_lm = given(options.tune_lm, preset.pretrain_tunes_lm)
+    writer.lm.requires_grad_(tune_lm).train(tune_lm)  # a frozen LM has no use for dropout
     torch.manual_seed(options.seed)
-    writer.visual = Visual(features.array.shape[1], writer.width, models.mapper_layers).to(accelerator.device)
-    examples = writer.examples(features.rows, MAX_TOKENS, MAX_TOKENS)
-    optimiser = torch.optim.AdamW([w for w in writer.parameters() if w.requires_grad], weight_decay=0.01, fused=True)
-    model, optimiser = accelerator.prepare(writer, optimiser)
+    visual = writer.visual = Visual(features.width, writer.width, preset.mapper_layers).to(hardware.device)
+    schedule = preset.pretrain.with_flags(
+        epochs=options.epochs, batch_size=options.batch_size, rate=options.rate, warmup=options.warmup
+    )
+    steps = train(writer, features, schedule, hardware, options, stage)
 
-    run = training.Run(options, record, plan, len(examples), optimiser, accelerator.scaler)
-    for step in run:
-        batch = [examples[i] for i in step.examples]
-        v = features[[example.row for example in batch]].to(accelerator.device)
-        logits, labels, t = model(batch, v)
-        teacher, contrastive = captioning_losses(logits, labels, t, v)
-        accelerator.backward(teacher + options.contrastive * contrastive)
-        accelerator.clip_grad_norm_(writer.parameters(), 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
-        run.log(teacher=teacher.item(), contrastive=contrastive.item())
+    examples = writer.eval().examples(val.rows, MAX_TOKENS, MAX_TOKENS)
+    loss = nats_a_token(writer, examples, val, schedule.batch_size)
+    loss_shuffled = nats_a_token(writer, examples, val.shuffled(), schedule.batch_size)
+    record = Pretrained(val_loss=loss, val_loss_shuffled=loss_shuffled, curves=steps.curves(), models={"clip": clip})
+    stage.save(record, visual.save)
 
-    examples = writer.examples(val.rows, MAX_TOKENS, MAX_TOKENS)
-    record["val_loss"] = nats_a_token(writer, examples, val, plan.batch_size)
-    record["val_loss_shuffled"] = nats_a_token(writer, examples, val.shuffled(), plan.batch_size)
-    with records.publish(options.out, record | {"curves": run.curves()}) as draft:
-        training.save(writer.visual.stored(), draft)
-    run.close()
-    say(f"{options.out}: val_loss {record['val_loss']:.3f}, val_loss_shuffled {record['val_loss_shuffled']:.3f}")
+    for example in examples[:: 1 + len(examples) // SHOWN]:
+        say(f'"{caption(writer, example, val)}"   for the picture of   "{val.rows[example.row].references[0]}"')
+    say(f"{options.out}: val_loss {loss:.3f}, val_loss_shuffled {loss_shuffled:.3f}")
 
 
 if __name__ == "__main__":

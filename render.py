@@ -1,4 +1,4 @@
-"""Draw a picture of each row's text: iNLG's first step, I = Render(context).
+"""Draw a picture of each row's text. This is the first step of iNLG: I = Render(context).
 
 A diffusion model starts from noise z and removes a little of it at each step. It guesses the noise twice, with the
 prompt c and without, and exaggerates the difference by the guidance w:
@@ -6,73 +6,126 @@ prompt c and without, and exaggerates the difference by the guidance w:
     noise = eps(z, "") + w * (eps(z, c) - eps(z, ""))
 
 The starting noise is a row's only randomness, so a seed for each row makes its picture the same in any batch.
-OFA draws in another way, as 1,024 image codes in turn (mindseye/ofa.py), and answers the same call.
 
     python render.py rows.jsonl --out pictures/ --models pocket
 
-Reads rows with a text. Writes a folder of PNG files, with index.jsonl and record.json.
+Reads rows with a text. Writes a folder of PNG files; its index.html shows each beside its prompt.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from mindseye import cli, records, sets
-from mindseye.drawing import Easel, Job
-from mindseye.rows import read_rows
+from mindseye.formats.records import Run
+from mindseye.stage import cli
+from mindseye.stage.drawing import Job, PictureFolder, Renderer, cut_by
+from mindseye.stage.options import BatchSize, Count, Device, ModelName, NonNegative, Precision, PresetName, Seed
+from mindseye.stage.stage import Stage, staged
 
 import torch
+from torch import Tensor
 from tyro.conf import Positional
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     rows: Positional[Path]
     """Rows (.jsonl) whose texts are the prompts."""
     out: Path
     """The folder of pictures."""
-    models: cli.SetName | None = None
-    """The model set. Default: that of the rows' record, else paper."""
-    renderer: str | None = None
+    models: PresetName | None = None
+    """The preset of models. Default: the one that the rows were prepared for, else paper."""
+    renderer: ModelName | None = None
     """A diffusers text-to-image pipeline by hub name or folder; or ofa, or a folder of OFA's files."""
-    steps: int | None = None
-    """Denoising steps. Default: what suits the renderer."""
-    guidance: float | None = None
-    """w in the equation. Default: what suits the renderer."""
-    best_of: int | None = None
-    """Draw N a row and keep the one that CLIP finds nearest to the text. Default: 1, or 16 for OFA."""
-    clip: str | None = None
+    steps: Count | None = None
+    """Denoising steps. Default: 50 for the paper preset's renderer, 4 for laptop's, 8 for pocket's."""
+    guidance: NonNegative | None = None
+    """w in the equation. Default: 7.5 for the paper preset's renderer, 8 for laptop's, 1.5 for pocket's."""
+    size: str | None = None
+    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket."""
+    best_of: Count | None = None
+    """Draw this many for each row, and keep the one that CLIP finds nearest to the text. Default: 1; 16 for OFA."""
+    clip: ModelName | None = None
     """The CLIP that chooses: an open_clip architecture, hub name or folder."""
-    seed: int = 0
+    seed: Seed = 0
     """With a row's id, it decides the row's noise."""
-    batch_size: int | None = None
-    """Pictures at a time. Default: the set's."""
-    device: cli.Device = "auto"
+    batch_size: BatchSize | None = None
+    """Pictures at a time. Default: 4 for paper, 2 for laptop, 8 for pocket."""
+    device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
-    precision: cli.Precision = "auto"
+    precision: Precision = "auto"
     """auto is half precision where the hardware gains from it."""
 
 
-def draw(pipeline: Any, jobs: list[Job], seeds: list[int], sampling: dict[str, Any]) -> Any:
+def denoise(pipeline: Any, prompts: list[str], z: Tensor, steps: int, w: float, generators: Any) -> Iterator[Tensor]:
+    """Yields z after each step. It is not pixels but a small code for them: (pictures, 4, 64, 64) for 512 px."""
+    c, nothing = pipeline.encode_prompt(prompts, z.device, 1, True)  # each (pictures, 77, 768); `nothing` encodes ""
+    scheduler = pipeline.scheduler  # it knows how noisy z is at each time t, and how to step to the next
+    scheduler.set_timesteps(steps, device=z.device)
+    randomness = pipeline.prepare_extra_step_kwargs(generators, eta=0.0)  # some schedulers add fresh noise
+    z = z * scheduler.init_noise_sigma
+    for t in scheduler.timesteps:
+        x = scheduler.scale_model_input(z, t)
+        if w > 1:  # both guesses in one batch
+            eps = pipeline.unet(torch.cat([x, x]), t, torch.cat([nothing, c])).sample
+            without_prompt, with_prompt = eps.chunk(2)
+            noise = without_prompt + w * (with_prompt - without_prompt)
+        else:  # by the library's convention, 1 or less means the prompt's guess as it is
+            noise = pipeline.unet(x, t, c).sample
+        z = scheduler.step(noise, t, z, **randomness).prev_sample
+        yield z
+
+
+def starting_noise(pipeline: Any, generators: list[torch.Generator], sampling: dict[str, Any]) -> Tensor:
+    config, scale = pipeline.unet.config, pipeline.vae_scale_factor
+    height, width = (
+        sampling[side] // scale if side in sampling else config.sample_size for side in ("height", "width")
+    )
+    noise = [torch.randn(config.in_channels, height, width, generator=g, dtype=pipeline.unet.dtype) for g in generators]
+    return torch.stack(noise).to(pipeline.device)
+
+
+def to_pixels(pipeline: Any, z: Tensor) -> Any:
+    """The VAE turns the code into pixels, and the safety checker, if there is one, blanks what it objects to."""
+    pixels = pipeline.vae.decode(z / pipeline.vae.config.scaling_factor).sample  # (pictures, 3, height, width), -1 to 1
+    pixels, flagged = pipeline.run_safety_checker(pixels, z.device, z.dtype)
+    images = pipeline.image_processor.postprocess(pixels, output_type="np")  # (pictures, height, width, 3), 0 to 1
+    return SimpleNamespace(images=images, nsfw_content_detected=flagged)
+
+
+@torch.inference_mode()
+def draw(pipeline: Any, prompts: list[str], seeds: list[int], sampling: dict[str, Any]) -> Any:
     # One generator a picture: with a shared one, a row's noise would depend on the rows before it.
     # They are on the CPU because each kind of GPU turns a seed into other numbers.
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    # Floats, (pictures, height, width, 3). Once rounded to bytes, a NaN would pass for a black pixel.
-    return pipeline(prompt=[job.prompt for job in jobs], generator=generators, output_type="np", **sampling)
+
+    # Other renderers have loops of their own. An LCM has learnt the guidance, and OFA writes image codes in turn.
+    if type(pipeline).__name__ != "StableDiffusionPipeline" or pipeline.unet.config.time_cond_proj_dim:
+        return pipeline(prompt=prompts, generator=generators, output_type="np", **sampling)
+
+    steps, w = sampling.get("num_inference_steps", 50), sampling.get("guidance_scale", 7.5)
+    noise = starting_noise(pipeline, generators, sampling)
+    *_, z = denoise(pipeline, prompts, noise, steps, w, generators)
+    return to_pixels(pipeline, z)
 
 
-def main(options: Options) -> None:
-    rows = read_rows(options.rows, need=["text"])
-    records.claim(options.out, "render", folder=True)
-    models = sets.choose(options.models, records.read(options.rows, "prepare", optional=True))
-    easel = Easel(options, models)
-    record = records.new("render", options, models.name, easel.models, rows)
-    easel.begin(record)
+@staged(writes="folder")
+def main(options: Options, stage: Stage) -> None:
+    rows = stage.rows(options.rows, need=["text"])
+    preset = stage.preset(options.models)
+    renderer = Renderer(stage, options, preset, stage.hardware(options.device, options.precision))
 
-    jobs = [Job(row.id, prompt=row.text, about=row.text) for row in rows]
-    todo = easel.missing(jobs)  # those whose prompt, seed or model changed
-    easel.fill(todo, draw)  # a blanked or NaN picture is drawn again with the next seed, then marked
-    easel.finish(jobs, len(todo), record | {"run": {"name": "render", "seed": options.seed}})
+    jobs = [Job(row.id, prompt=row.text, title=row.title, text=row.text) for row in rows]
+    pictures = PictureFolder(stage, jobs, renderer, code=main)
+    if pictures.todo:
+        pipeline = renderer.load()
+        for batch in pictures.candidates(cut_by(pipeline)):  # a blank picture comes round again, with the next seed
+            prompts = [candidate.job.prompt for candidate in batch]
+            seeds = [candidate.seed for candidate in batch]
+            pictures.save(batch, draw(pipeline, prompts, seeds, renderer.sampling))
+    pictures.finish(Run(name="render", seed=options.seed))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Train GILL to imagine a paragraph's caption (Mitra et al., sections 3.3 and 3.4).
 
-A frozen LM reads the paragraph and then eight learned [IMG] tokens. The mapper turns their states g into what the
-renderer's text encoder would have made of the human caption, T. Only the eight embeddings and the mapper learn:
+A frozen language model (LM) reads the paragraph and then eight learned [IMG] tokens. The mapper turns their states g
+into what the renderer's text encoder would have made of the human caption, T. Only the eight and the mapper learn:
 
     generation_l2 = mean over rows and positions of || Mapper(g + IMG) - T ||        a norm, not its square
 
@@ -16,30 +16,45 @@ Those keys and values are also the same in every epoch, so they are kept when al
 Reads rows, and their targets from `features.py --captions`. Writes the checkpoint of the best epoch.
 """
 
-import os
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mindseye import cli, gill, hardware, load, records, sets, sources, training
-from mindseye.arrays import Features, read_features
-from mindseye.cli import Refusal, say
-from mindseye.files import file_digest
-from mindseye.gill import GILL, IMG_TOKENS
-from mindseye.journal import batches
-from mindseye.rows import read_rows
+from mindseye.console import Refusal, batches, processes, rank, say
+from mindseye.formats.arrays import Features
+from mindseye.formats.records import TrainedGill
+from mindseye.models import checkpoints, load
+from mindseye.models.hardware import Hardware, gather, sum_gradients
+from mindseye.models.presets import Preset, Schedule
+from mindseye.networks import gill
+from mindseye.networks.gill import GILL
+from mindseye.stage import cli
+from mindseye.stage.gill_checkpoint import GillCheckpoint
+from mindseye.stage.options import (
+    Count,
+    Device,
+    Memory,
+    ModelName,
+    Natural,
+    NonNegative,
+    Positive,
+    Precision,
+    PresetName,
+    Seed,
+    Speed,
+)  # fmt: skip
+from mindseye.stage.stage import Stage, staged
+from mindseye.stage.steps import Step, Steps
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
-from accelerate.utils import gather_object
 from torch import Tensor
 from tyro.conf import Positional
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     rows: Positional[Path]
     """Training rows (.jsonl)."""
@@ -55,107 +70,114 @@ class Options:
     """Start from this checkpoint, ours or GILL's released one. Default: from scratch."""
     captions_alone: bool = False
     """Read each row's caption instead of its paragraph, as the original GILL was trained."""
-    models: cli.SetName | None = None
-    """The model set. Default: that of the targets' record."""
-    llm: str | None = None
-    """A causal LM by hub name or folder. Default: the checkpoint's, else the set's."""
-    max_tokens: int | None = None
+    models: PresetName | None = None
+    """The preset of models. Default: the one that the targets were made with."""
+    llm: ModelName | None = None
+    """A causal LM by hub name or folder. Default: the checkpoint's, else the preset's."""
+    max_tokens: Memory[Count] | None = None
     """The most that the LM reads, the eight included. Default: 2048; 128 for pocket."""
-    epochs: int | None = None
-    """Default: the set's (the paper: 15)."""
-    batch_size: int | None = None
+    epochs: Count | None = None
+    """Passes over the rows. Default: 15; 6 for pocket."""
+    batch_size: Memory[Count] | None = None
     """Rows a step, over all processes together. Default: 16."""
-    rate: float | None = None
-    """Adam's learning rate. Default: the set's (the paper: 3e-4)."""
-    warmup: int | None = None
-    """Steps before the full rate. Default: the set's."""
-    cache_gb: float = 6
+    rate: Positive | None = None
+    """Adam's learning rate. Default: 3e-4; 1e-3 for pocket."""
+    warmup: Natural | None = None
+    """Steps before the full rate. Default: 0; 10 for pocket."""
+    cache_gb: Speed[Memory[NonNegative]] = 6
     """Main memory, in each process, for keeping the paragraphs' keys and values: all of them or none."""
-    seed: int = 0
+    seed: Seed = 0
     """Decides the first weights and the order of batches."""
-    save_every: float = 60
+    save_every: Speed[NonNegative] = 60
     """Seconds between the saves that a killed run resumes from."""
-    device: cli.Device = "auto"
+    device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
-    precision: cli.Precision = "auto"
-    """auto runs the LM in bfloat16 where the hardware gains from it. What learns is stored in float32."""
+    precision: Precision = "auto"
+    """auto runs the LM in half precision where the hardware gains from it. What learns is stored in float32."""
 
 
 READ_TOKENS = 512  # in one pass over paragraphs. Small groups of like length waste little on padding
 HELD_TOKENS = 4096  # whose keys and values one pass over [IMG] tokens attends to: 2 GB for Vicuna-7B
-# Where several heads share keys and values, transformers would copy them for each head, and autograd keep the copies.
-os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
 
 
 def generation_l2(output: Tensor, target: Tensor) -> Tensor:
-    return (output.float() - target).norm(dim=-1).mean(-1)  # (rows, tokens, width) -> (rows)
+    distances = (output.float() - target).norm(dim=-1)  # (rows, 77, width) -> (rows, 77)
+    return distances.mean(-1)  # (rows)
 
 
-def groups(rows: list[int], texts: list[list[int]], tokens: int) -> Iterator[list[int]]:
-    """Longest first, as many at a time as fit in `tokens` once padded."""
-    rows = sorted(rows, key=lambda i: -len(texts[i]))
-    while rows:
-        size = max(1, tokens // len(texts[rows[0]]))
-        yield rows[:size]
-        rows = rows[size:]
-
-
-@torch.no_grad()
-def read(lm: Any, texts: list[list[int]]) -> list[Tensor]:
-    """The first pass: each paragraph's keys and values, (layers, 2, heads, its tokens, head width)."""
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
-    layers = lm(input_ids=ids.to(lm.device), use_cache=True).cache.layers  # padding comes last, so it needs no mask
-    halves = [half for layer in layers for half in (layer.keys, layer.values)]
-    return [
-        torch.stack([half[i, :, : len(text)] for half in halves]).unflatten(0, (-1, 2)) for i, text in enumerate(texts)
-    ]
-
-
-def img_hidden(lm: Any, img: Tensor, pasts: list[Tensor]) -> Tensor:
-    """The second pass, with gradients: g, (rows, 8, width). The eight tokens attend to what `read` kept."""
-    from transformers import DynamicCache
-
-    lengths = torch.tensor([past.shape[3] for past in pasts], device=img.device)[:, None]
-    longest = int(lengths.max())
-    cache = DynamicCache()
-    for layer in range(len(pasts[0])):
-        padded = torch.stack(
-            [F.pad(past[layer].to(img.device), (0, 0, 0, longest - past.shape[3])) for past in pasts], 1
-        )
-        cache.update(padded[0], padded[1], layer)  # each (rows, heads, longest, head width)
-    # A row is [paragraph, padding, IMG]. The mask hides the padding, and the positions skip it.
-    mask = F.pad(torch.arange(longest, device=img.device) < lengths, (0, IMG_TOKENS), value=True)
-    positions = lengths + torch.arange(IMG_TOKENS, device=img.device)
-    embeds = img.to(lm.dtype).expand(len(pasts), -1, -1)
-    return lm(inputs_embeds=embeds, attention_mask=mask, position_ids=positions, cache=cache).last_hidden_state
+def learning_rate(step: Step, schedule: Schedule) -> float:
+    """The paper's is constant. The pocket preset's rises and then falls, each in a straight line."""
+    if step.number < step.warmup:
+        return schedule.rate * (step.number + 1) / step.warmup
+    if schedule.decay:
+        return schedule.rate * (step.total - step.number) / (step.total - step.warmup)
+    return schedule.rate
 
 
 @dataclass
 class Split:
-    texts: list[list[int]]
+    """The training or the validation rows."""
+
+    lm: Any
+    texts: list[list[int]]  # token ids
     targets: Features
+    two_passes: bool = True
     kept: dict[int, Tensor] | None = None  # keys and values by row, if they all fit
 
-    def pasts(self, lm: Any, rows: list[int]) -> list[Tensor]:
-        found = {} if self.kept is None else self.kept
-        for group in groups([i for i in rows if i not in found], self.texts, READ_TOKENS):
-            for i, past in zip(group, read(lm, [self.texts[i] for i in group]), strict=True):
-                found[i] = past if self.kept is None else past.cpu()
-        return [found[i] for i in rows]
+    def groups(self, rows: list[int], tokens: int) -> Iterator[list[int]]:
+        """Longest first, as many at a time as fit in `tokens` once padded."""
+        rows = sorted(rows, key=lambda i: -len(self.texts[i]))
+        while rows:
+            size = max(1, (tokens if self.two_passes else READ_TOKENS) // len(self.texts[rows[0]]))
+            yield rows[:size]
+            rows = rows[size:]
+
+    def g(self, img: Tensor, rows: list[int]) -> Tensor:
+        """The LM's states at the [IMG] tokens, (rows, 8, LM width)."""
+        if not self.two_passes:
+            return gill.img_hidden(self.lm, img, [self.texts[i] for i in rows])
+        pasts = {} if self.kept is None else self.kept
+        for group in self.groups([i for i in rows if i not in pasts], READ_TOKENS):
+            fresh = gill.read_paragraphs(self.lm, [self.texts[i] for i in group])  # no gradients
+            for i, past in zip(group, fresh, strict=True):
+                pasts[i] = past if self.kept is None else past.cpu()
+        return gill.img_hidden_after(self.lm, img, [pasts[i] for i in rows])  # with gradients
 
 
-def backward(lm: Any, model: GILL, split: Split, batch: list[int], accelerator: Accelerator) -> float:
+def backward(model: GILL, split: Split, batch: list[int], accelerator: Any) -> float:
     """The gradient of the batch's mean loss. Groups and processes each add their rows' share of it."""
-    total = torch.zeros((), device=accelerator.device)
-    for group in groups(batch[accelerator.process_index :: accelerator.num_processes], split.texts, HELD_TOKENS):
-        g = img_hidden(lm, model.img, split.pasts(lm, group))
+    total = torch.zeros((), device=model.img.device)
+    for group in split.groups(batch[rank() :: processes()], HELD_TOKENS):
+        g = split.g(model.img, group)
         with accelerator.autocast():
-            output = model(g)
-        loss = generation_l2(output, split.targets[group].to(g.device)).sum() / len(batch)
+            output = model(g)  # (rows, 77, 768) for Stable Diffusion 1.5
+        target = torch.tensor(split.targets[group], device=g.device)
+        loss = generation_l2(output, target).sum() / len(batch)
         accelerator.backward(loss)
         total += loss.detach()
-    hardware.sum_gradients(accelerator, list(model.parameters()))
+    sum_gradients(accelerator, list(model.parameters()))
     return accelerator.reduce(total).item()
+
+
+@torch.no_grad()
+def validate(model: GILL, val: Split, mean: Tensor) -> dict[str, float]:
+    """`mean` is the mean training target: the best guess of a model that reads nothing."""
+    results = []
+    for batch in batches(range(len(val.texts))[rank() :: processes()], 64, "validating"):
+        for group in val.groups(batch, HELD_TOKENS):
+            output = model(val.g(model.img, group)).cpu()
+            target = torch.tensor(val.targets[group])
+            # How each departs from the mean, as one direction: (rows, width).
+            guess, truth = F.normalize((output - mean).mean(1)), F.normalize((target - mean).mean(1))
+            results.append((generation_l2(output, target), generation_l2(mean, target), guess, truth))
+    l2, l2_of_mean, guesses, truths = (torch.cat(column) for column in zip(*gather(results), strict=True))
+
+    found = 0  # rows whose own target is among the 10 nearest to their output
+    for guess, truth in zip(guesses.split(256), truths.split(256), strict=True):
+        to_own = (guess * truth).sum(1, keepdim=True)  # (rows, 1)
+        nearer_than_own = (guess @ truths.T > to_own + 1e-6).sum(1)
+        found += int((nearer_than_own < 10).sum())
+    return {"val_l2": l2.mean().item(), "val_l2_of_mean": l2_of_mean.mean().item(), "val_recall_at_10": found / len(l2)}
 
 
 def rescale(model: GILL, length: Tensor) -> None:
@@ -163,126 +185,112 @@ def rescale(model: GILL, length: Tensor) -> None:
     model.img.data = F.normalize(model.img.data) * length
 
 
-@torch.no_grad()
-def validate(lm: Any, model: GILL, val: Split, mean: Tensor, accelerator: Accelerator) -> dict[str, float]:
-    """`mean` is the mean training target: the best guess of a model that reads nothing."""
-    rows, results = list(range(len(val.texts))), []
-    for batch in batches(rows[accelerator.process_index :: accelerator.num_processes], 64, "validating"):
-        for group in groups(batch, val.texts, HELD_TOKENS):
-            output, target = model(img_hidden(lm, model.img, val.pasts(lm, group))).cpu(), val.targets[group]
-            l2 = torch.stack([generation_l2(output, target), generation_l2(mean, target)])
-            results.append((l2, F.normalize((output - mean).mean(1)), F.normalize((target - mean).mean(1))))
-    l2s, guesses, truths = zip(*gather_object(results), strict=True)
-    own, of_mean = torch.cat(l2s, 1).mean(1).tolist()
-    everyone, found = torch.cat(truths), 0
-    for guess, truth in zip(guesses, truths, strict=True):  # is a row's own target among the 10 nearest?
-        nearer = guess @ everyone.T > (guess * truth).sum(1, keepdim=True) + 1e-6
-        found += int((nearer.sum(1) < 10).sum())
-    return {"val_l2": own, "val_l2_of_mean": of_mean, "val_recall_at_10": found / len(rows)}
-
-
-def train(lm: Any, model: GILL, split: Split, val: Split, record: records.Record, options: Options) -> training.Run:
-    models, accelerator = sets.SETS[record["model_set"]], hardware.accelerator(options.device, options.precision)
-    length = lm.get_input_embeddings().weight.float().norm(dim=1).mean()
-    mean = split.targets.mean()
-    if not options.gill:
-        rescale(model, length)
-        some = groups(list(range(len(split.texts)))[:32], split.texts, HELD_TOKENS)
-        g = torch.cat([img_hidden(lm, model.img.data, split.pasts(lm, group)) for group in some])
-        model.mapper.begin_as_average((g + model.img).mean((0, 1)), mean.mean(0))
+def train(
+    model: GILL, split: Split, val: Split, preset: Preset, hardware: Hardware, options: Options, stage: Stage
+) -> Steps:
+    embeddings = split.lm.get_input_embeddings()
+    usual_length = (
+        embeddings(torch.arange(embeddings.num_embeddings, device=hardware.device)).float().norm(dim=1).mean()
+    )
+    mean = torch.tensor(split.targets.mean())  # (77, width)
     mapper = model.mapper
-    outer: dict[str, Any] = {"params": [model.img, mapper.query_embs, *mapper.model.parameters()]}
-    inner: dict[str, Any] = {
-        "params": [*mapper.fc.parameters(), *mapper.tfm.parameters()],
-        "share": models.gill_inner_rate,
-    }
+    if not options.gill:
+        rescale(model, usual_length)
+        some = split.groups(list(range(len(split.texts)))[:32], HELD_TOKENS)
+        g = torch.cat([split.g(model.img.data, group) for group in some])
+        mapper.begin_as_average(usual_input=(g + model.img).mean((0, 1)), usual_output=mean.mean(0))
+
+    # The mapper's inner layers have most of the weights. On little data they must learn slowly, or they memorise it.
+    outer = {"params": [model.img, mapper.query_embs, *mapper.model.parameters()]}
+    inner = {"params": [*mapper.fc.parameters(), *mapper.tfm.parameters()]}
+    accelerator = hardware.accelerator()
     optimiser = accelerator.prepare(torch.optim.AdamW([outer, inner], betas=(0.9, 0.95), weight_decay=0.01, fused=True))
-    plan = training.settle(models.gill, options)
-    run = training.Run(options, record, plan, len(split.texts), optimiser, accelerator.scaler)
-    for step in run:
-        run.log(generation_l2=backward(lm, model.train(), split, step.examples, accelerator))
+    schedule = preset.gill.with_flags(
+        epochs=options.epochs, batch_size=options.batch_size, rate=options.rate, warmup=options.warmup
+    )
+
+    steps = Steps(stage, schedule, len(split.texts), options.seed)
+    for step in steps.resumable(optimiser, options.save_every):
+        steps.log(generation_l2=backward(model.train(), split, step.examples, accelerator))
+
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        rate = learning_rate(step, schedule)
+        optimiser.param_groups[0]["lr"] = rate
+        optimiser.param_groups[1]["lr"] = rate * preset.gill_inner_rate
         optimiser.step()
         optimiser.zero_grad()
-        rescale(model, length)
+        rescale(model, usual_length)
+
         if step.ends_epoch:
-            figures = validate(lm, model.eval(), val, mean, accelerator)
-            run.log(val_l2=figures["val_l2"])
-            if figures["val_l2"] < run.state.get("best", {"val_l2": np.inf})["val_l2"]:
-                run.state |= {"best": figures | {"best_epoch": step.epoch}, "checkpoint": model.stored()}
-    return run
+            figures = validate(model.eval(), val, mean)
+            steps.log(val_l2=figures["val_l2"])
+            if figures["val_l2"] < steps.kept.get("best", {"val_l2": math.inf})["val_l2"]:
+                steps.kept = {"best": figures | {"best_epoch": step.epoch}, "checkpoint": model.stored()}
+    return steps
 
 
-def main(options: Options) -> None:
-    targets = read_features(
-        options.targets, read_rows(options.rows, need=["text", "references"]), options.rows, "captions"
-    )
-    val_targets = read_features(
-        options.val_targets, read_rows(options.val, need=["text", "references"]), options.val, "captions"
-    )
-    records.claim(options.out, "wit_finetune")
-    renderer, encoder = targets.record["models"]["renderer"], targets.record["text_encoder"]
-    if val_targets.record["text_encoder"] != encoder:
-        raise Refusal(
-            f"{options.val_targets}: made with another text encoder than {options.targets} ({renderer['name']})"
-        )
-    models = sets.choose(options.models, targets.record)
-    if options.gill:
-        if options.gill.resolve() == options.out.resolve():
-            raise Refusal(f"{options.out}: is the checkpoint to start from; choose another --out")
-        model, trained = gill.read(options.gill)
-        gill.must_fit(options.gill, model, trained, renderer["name"], targets.array.shape[1:], encoder)
-        llm = gill.find_llm(options.gill, model, trained, options.llm)
-    else:
-        llm = sources.find(options.llm or models.llm, "--llm")
-    paragraphs = [
-        [
-            row.references[0] if options.captions_alone else gill.paragraph(row, models.gill_reads_title)
-            for row in t.rows
-        ]
-        for t in (targets, val_targets)
-    ]
-    inputs = (
-        paragraphs,
-        targets.record["digest"],
-        val_targets.record["digest"],
-        options.gill and file_digest(options.gill),
-    )
-    record = records.new(
-        "wit_finetune", options, models.name, {"llm": llm.noted, "renderer": renderer}, targets.rows, models, inputs
-    )
-    if records.up_to_date(options.out, record):
+def choose_passes(model: GILL, splits: list[Split], cache_gb: float) -> None:
+    lm = splits[0].lm
+    if not gill.allows_two_passes(lm, model.img):
+        say("this LM has a sliding window or recurrent layers, so gradients go through the whole paragraph")
+        for split in splits:
+            split.two_passes = False
+        return
+    bytes_a_token = gill.read_paragraphs(lm, [splits[0].texts[0][:1]])[0].nbytes
+    gigabytes = bytes_a_token * sum(len(text) for split in splits for text in split.texts) / 1e9
+    fits = gigabytes <= cache_gb
+    say(f"the paragraphs' keys and values take {gigabytes:.1f} GB, and are {'kept' if fits else 'not kept'}")
+    for split in splits:
+        split.kept = {} if fits else None
+
+
+@staged(writes="file")
+def main(options: Options, stage: Stage) -> None:
+    need = ["text", "references"]
+    targets = stage.features(options.targets, stage.rows(options.rows, need), options.rows, "captions")
+    val_targets = stage.features(options.val_targets, stage.rows(options.val, need), options.val, "captions")
+    renderer, encoder = targets.record.models["renderer"], targets.record.text_encoder
+    if val_targets.record.text_encoder != encoder:
+        raise Refusal(f"{options.val_targets}: made with another text encoder than {options.targets} ({renderer.name})")
+    preset = stage.preset(options.models)
+    start = GillCheckpoint(stage, options.gill, options.llm) if options.gill else None
+    if start:
+        start.must_fit(renderer.name, targets.array.shape[1:], encoder)
+    llm = start.llm if start else stage.model("llm", options.llm or preset.llm)
+    hardware = stage.hardware(options.device, options.precision)
+    if stage.up_to_date():
         return
 
-    device, max_tokens = hardware.device(options.device), options.max_tokens or models.gill_tokens
-    tokenizer = load.tokenizer(llm)
-    lm = load.pretrained(llm, "AutoModel", device, hardware.dtype(device, options.precision)).requires_grad_(False)
-    (texts, cut), (val_texts, _) = (gill.tokenise(tokenizer, lm, side, max_tokens) for side in paragraphs)
-    split, val = Split(texts, targets), Split(val_texts, val_targets)
-    gigabytes = read(lm, [texts[0][:1]])[0].nbytes * sum(map(len, texts + val_texts)) / 1e9
-    if gigabytes <= options.cache_gb:
-        split.kept, val.kept = {}, {}
-    say(f"{sum(cut)} of {len(texts)} texts are cut at {max_tokens} tokens")
-    say(f"their keys and values take {gigabytes:.1f} GB, and are {'not kept' if split.kept is None else 'kept'}")
-    if not options.gill:
-        torch.manual_seed(options.seed)
-        _, tokens, out_width = targets.array.shape
-        lm_width = lm.get_input_embeddings().embedding_dim
-        model = GILL(lm_width, tokens, out_width, models.gill_width, models.gill_layers)
-        model.img.data = gill.first_embeddings(tokenizer, lm)
+    tokenizer, lm = load.tokenizer(llm), load.llm_body(llm, hardware, compact=False)
+    max_tokens = options.max_tokens or preset.gill_tokens
 
-    run = train(lm, model.to(device), split, val, record, options)
-    if cli.rank() == 0:
-        record |= {
-            "text_encoder": encoder,
-            "reads_title": models.gill_reads_title,
-            "max_tokens": max_tokens,
-            "cut": sum(cut),
-        }
-        with records.publish(options.out, record | run.state["best"] | {"curves": run.curves()}) as draft:
-            training.save(run.state["checkpoint"] | {"ours": True}, draft)
-        run.close()
-        say(f"{options.out}: " + ", ".join(f"{name} {value:.4g}" for name, value in run.state["best"].items()))
+    def tokenised(features: Features) -> tuple[list[list[int]], list[int]]:
+        paragraphs = [row.paragraph(preset.gill_reads_title) for row in features.rows]
+        captions = [row.references[0] for row in features.rows]
+        return gill.tokenise(tokenizer, lm, captions if options.captions_alone else paragraphs, max_tokens)
+
+    texts, lost = tokenised(targets)
+    say(f"at most {max_tokens} tokens are read: {gill.token_counts(texts, lost)}")
+    split, val = Split(lm, texts, targets), Split(lm, tokenised(val_targets)[0], val_targets)
+
+    if start:
+        model = start.model.to(hardware.device)
+    else:
+        torch.manual_seed(options.seed)
+        img = gill.first_embeddings(tokenizer, lm)  # (8, LM width)
+        _, tokens, out_width = targets.array.shape
+        model = GILL(img.shape[1], tokens, out_width, preset.gill_width, preset.gill_layers).to(hardware.device)
+        model.img.data.copy_(img)
+    choose_passes(model, [split, val], options.cache_gb)
+    steps = train(model, split, val, preset, hardware, options, stage)
+
+    best = steps.kept["best"]
+    record = TrainedGill(
+        text_encoder=encoder, reads_title=preset.gill_reads_title, max_tokens=max_tokens, cut=sum(map(bool, lost)),
+        curves=steps.curves(), models={"renderer": renderer}, **best,
+    )  # fmt: skip
+    stage.save(record, lambda draft: checkpoints.write(steps.kept["checkpoint"] | {"ours": True}, draft))
+    say(f"{options.out}: " + ", ".join(f"{name} {value:.4g}" for name, value in best.items()))
 
 
 if __name__ == "__main__":

@@ -4,82 +4,102 @@ Stable Diffusion reads 77 tokens and wants a description; a paragraph is longer 
 bridges that gap in its own way:
 
     zero-shot   text --LLM--> caption --renderer--> picture       the paper's prompt, which asks for a summary
-    scene       the same, but asking for something that can be drawn (ours: mindseye/scene.py)
-    gill        text --LLM + GILLMapper--> the text encoder's states --renderer--> picture
-    caption     the human caption: the paper's reference row
+    scene       the same, but asking for something that can be drawn (ours: mindseye/networks/scene.py)
+    gill        text --LLM + GILL's mapper--> the text encoder's states --renderer--> picture
+    caption     the human caption: the best that this renderer can be asked to do
     truncate    the text itself, as far as the renderer reads (a control)
     title       the page's title (a control)
 
     python wit_images.py rows.jsonl --method zero-shot --out pictures/ --models pocket
 
-Reads rows, and for gill a checkpoint. Writes a folder of PNG files, with index.jsonl and record.json.
+Reads rows, and for gill a checkpoint. Writes a folder of PNG files; its index.html shows each beside its prompt.
 """
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from mindseye import chat, cli, gill, hardware, load, records, scene, sets, sources
-from mindseye.chat import Chat, one_sentence
-from mindseye.cli import Refusal, say
-from mindseye.drawing import Easel, Job
-from mindseye.files import digest, file_digest
-from mindseye.journal import Journal, batches
-from mindseye.judges import TextStates
-from mindseye.rows import Row, read_rows
-from mindseye.sources import Source
+from mindseye.console import Refusal, batches, say
+from mindseye.formats.records import Run
+from mindseye.formats.rows import Row
+from mindseye.models import load
+from mindseye.models.hardware import Hardware, gather, release
+from mindseye.models.presets import Preset
+from mindseye.networks import gill
+from mindseye.networks.llm import ANSWER_TOKENS, LLM, one_sentence
+from mindseye.networks.scene import Scenes, without_repeats
+from mindseye.networks.scorers import SentenceEncoder
+from mindseye.stage import cli
+from mindseye.stage.drawing import Job, PictureFolder, Renderer, cut_by, save_prompts
+from mindseye.stage.gill_checkpoint import GillCheckpoint
+from mindseye.stage.options import BatchSize, Count, Device, Memory, ModelName, NonNegative, Precision, PresetName, Seed
+from mindseye.stage.stage import Stage, staged
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 from tyro.conf import Positional
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     rows: Positional[Path]
     """Rows (.jsonl) with long texts."""
     out: Path
     """The folder of pictures."""
     method: Literal["zero-shot", "scene", "gill", "caption", "truncate", "title"] = "zero-shot"
-    """See above."""
+    """How a text becomes a picture: see above."""
     prompt: Literal[1, 2, 3] = 1
-    """For zero-shot: which of the paper's prompts. It reports the first."""
+    """For zero-shot: which of the paper's three instructions. It reports the first."""
+    instruction: str | None = None
+    """For zero-shot: an instruction of your own, such as "Describe a photograph for this text"."""
     gill: Path | None = None
     """For gill: a checkpoint from wit_finetune.py, or GILL's released pretrained_ckpt.pth.tar."""
     prompts: Path | None = None
     """Texts (.jsonl of id and text) to draw for those rows instead of what the method would."""
     style: str = ""
     """Words put before every prompt, such as "pencil sketch"."""
-    models: cli.SetName | None = None
-    """The model set. Default: that of the checkpoint's or the rows' record, else paper."""
-    llm: str | None = None
-    """A causal LM by hub name or folder. Default: the checkpoint's, else the set's."""
-    llm_format: chat.Format = "auto"
+    draw: bool = True
+    """--no-draw stops at the prompts, and writes them to prompts.jsonl in the folder."""
+    models: PresetName | None = None
+    """The preset of models. Default: the one that the checkpoint or the rows were made with, else paper."""
+    llm: ModelName | None = None
+    """A causal LM by hub name or folder. Default: the checkpoint's, else the preset's."""
+    llm_format: Literal["auto", "plain", "vicuna", "chat"] = "auto"
     """auto is Vicuna's for a model so named, else the tokenizer's chat template, else plain text."""
-    sbert: str | None = None
+    sbert: ModelName | None = None
     """For scene: the sentence encoder that chooses among the LLM's candidates."""
-    max_tokens: int | None = None
+    max_tokens: Memory[Count] | None = None
     """The most that the LLM reads at once. Default: the checkpoint's, else 2048."""
-    renderer: str | None = None
-    """As in render.py. Default: the checkpoint's, else the set's."""
-    steps: int | None = None
-    """Denoising steps. Default: what suits the renderer."""
-    guidance: float | None = None
-    """The guidance scale. Default: what suits the renderer."""
-    best_of: int | None = None
-    """Draw N a row and keep the one that CLIP finds nearest to the row's text. Default: 1, or 16 for OFA."""
-    clip: str | None = None
+    renderer: ModelName | None = None
+    """A diffusers pipeline by hub name or folder, or ofa. Default: the checkpoint's, else the preset's."""
+    steps: Count | None = None
+    """Denoising steps. Default: 50 for the paper preset's renderer, 4 for laptop's, 8 for pocket's."""
+    guidance: NonNegative | None = None
+    """w in render.py. Default: 7.5 for the paper preset's renderer, 8 for laptop's, 1.5 for pocket's."""
+    size: str | None = None
+    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket."""
+    best_of: Count | None = None
+    """Draw this many for each row, and keep the one that CLIP finds nearest to the text. Default: 1; 16 for OFA."""
+    clip: ModelName | None = None
     """The CLIP that chooses: an open_clip architecture, hub name or folder."""
-    seed: int = 0
+    seed: Seed = 0
     """With a row's id, it decides the row's noise: the same for every method."""
-    batch_size: int | None = None
-    """Texts or pictures at a time. Default: the set's."""
-    device: cli.Device = "auto"
+    batch_size: BatchSize | None = None
+    """Texts or pictures at a time. Default: 4 for paper, 2 for laptop, 8 for pocket."""
+    device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
-    precision: cli.Precision = "auto"
+    precision: Precision = "auto"
     """auto is half precision where the hardware gains from it."""
+
+    def __post_init__(self) -> None:
+        if (self.method == "gill") != bool(self.gill):
+            raise Refusal("--method gill and --gill CHECKPOINT go together")
+        if self.gill and (self.style or self.prompts or not self.draw):
+            raise Refusal("--style, --prompts and --no-draw need a method that writes a prompt, and gill does not")
+        if (self.instruction or self.prompt != 1) and self.method != "zero-shot":
+            raise Refusal("--prompt and --instruction are for --method zero-shot")
+        if self.instruction and self.prompt != 1:
+            raise Refusal("--instruction replaces --prompt; give one of them")
 
 
 PAPER_PROMPTS = {  # section 4.3
@@ -87,152 +107,167 @@ PAPER_PROMPTS = {  # section 4.3
     2: "From this text snippet generate the best caption to describe a relevant image",
     3: "Craft a relevant image caption that represents the given text",
 }
-ANSWER_TOKENS = 60  # one sentence, and room for a "Sure! Here is..." before it
 
 
-def answer(llm: Chat, questions: list[list[int]]) -> list[str]:
-    """Greedy, batched and cached."""
-    ids, mask = llm.padded(questions)
+# ---- From a text to a prompt
+
+
+def answer(llm: LLM, questions: list[list[int]]) -> list[str]:
+    ids, mask = llm.padded(questions)  # (rows, longest question)
     greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}  # whatever the model's own defaults are
-    out = llm.lm.generate(ids, attention_mask=mask, max_new_tokens=ANSWER_TOKENS, pad_token_id=llm.pad, **greedy)
-    return [one_sentence(text) for text in llm.tokenizer.batch_decode(out[:, ids.shape[1] :], skip_special_tokens=True)]
+    output = llm.lm.generate(ids, attention_mask=mask, max_new_tokens=ANSWER_TOKENS, pad_token_id=llm.pad, **greedy)
+    answers = output[:, ids.shape[1] :]  # it returns the question too
+    return [one_sentence(text) for text in llm.tokenizer.batch_decode(answers, skip_special_tokens=True)]
 
 
-def zero_shot(llm: Chat, rows: list[Row], window: int, prompt: int) -> list[tuple[str, bool]]:
-    """A caption for each row, and whether its text was cut to fit the window."""
-    instruction = f"{PAPER_PROMPTS[prompt]}:\n\n"
-    parts = [llm.split(row.text, window, llm.encode(instruction)) for row in rows]
-    answers = answer(llm, [llm.encode(instruction + text[0]) for text in parts])
-    return [(caption, len(text) > 1) for caption, text in zip(answers, parts, strict=True)]
+def zero_shot(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[str]:
+    """The paper's method: ask for a caption. A text that is too long loses its end; the instruction is never cut."""
+    instruction = (options.instruction or PAPER_PROMPTS[options.prompt]).rstrip(":") + ":\n\n"
+    source = stage.model("llm", options.llm or preset.llm)
+    texts, batch_size = [row.text for row in rows], options.batch_size or preset.batch_size
+    captions = stage.cache("captions", texts, tuple[str, bool], zero_shot, [source, hardware.dtype], batch_size, len)
+    if captions.todo:
+        llm = LLM(source, options.llm_format, hardware, options.max_tokens or 2048)
+        for batch in captions.batches():
+            parts = [llm.split(text, llm.encode(instruction)) for text in batch]
+            answers = answer(llm, [llm.encode(instruction + first) for first, *_ in parts])
+            captions.save(batch, [(text, len(own) > 1) for text, own in zip(answers, parts, strict=True)])
+
+    written, was_cut = zip(*captions.results(), strict=True)
+    say(f"{len(rows)} captions; {sum(was_cut)} texts cut at the LLM's limit; {written.count('')} empty answers")
+    return list(written)
 
 
-def scenes(llm: Chat, sbert: TextStates, rows: list[Row], window: int) -> list[tuple[str, bool]]:
-    """Nothing is cut: a long text is read in parts, and then the notes on its parts are read."""
-    texts = []
-    for row in rows:
-        text = row.text
-        while len(parts := llm.split(text, window, scene.encode(llm, row, ""))) > 1:
-            text = ". ".join(note for part in parts for note in scene.candidates(llm, [row], [part])[0][:2])
-        texts.append(text)
-    return [(prompt, False) for prompt in scene.scenes(llm, sbert, rows, texts)]
+def scene(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[list[str]]:
+    """Our method. Each row gets several prompts, the best first."""
+    source = stage.model("llm", options.llm or preset.llm)
+    sbert = stage.model("sbert", options.sbert or preset.sbert)
+    found = stage.cache("scenes", rows, list[str], scene, [source, sbert, hardware.dtype], batch_size=1)
+    if found.todo:
+        llm = LLM(source, options.llm_format, hardware, options.max_tokens or 2048)
+        scenes = Scenes(llm, SentenceEncoder(sbert, hardware.device))
+        for batch in found.batches():
+            found.save(batch, [scenes.prompts(row) for row in batch])
+    return found.results()
 
 
-def captions(rows: list[Row], used: dict[str, Source], options: Options, easel: Easel) -> list[str]:
-    """Ask the LLM about the rows that it has not yet been asked about."""
-    wording = file_digest(Path(scene.__file__)) if options.method == "scene" else PAPER_PROMPTS[options.prompt]
-    revisions = [model.revision for model in used.values()]
-    asked = revisions, wording, options.llm_format, options.max_tokens, options.precision
-    keys = [digest(asked, row.title, row.heading, row.text) for row in rows]
-    journal = Journal(options.out / ".captions")
-    if todo := sorted(journal.missing(keys, shared_out=True), key=lambda i: -len(rows[i].text)):  # little padding
-        llm = Chat(used["llm"], options.llm_format, easel.device, easel.dtype)
-        sbert = TextStates(used["sbert"], easel.device, for_bertscore=False) if "sbert" in used else None
-        window = min(options.max_tokens or 2048, llm.lm.config.max_position_embeddings - ANSWER_TOKENS)
-        for batch in batches(todo, easel.batch_size, "captions"):
-            some = [rows[i] for i in batch]
-            results = scenes(llm, sbert, some, window) if sbert else zero_shot(llm, some, window, options.prompt)
-            journal.add({keys[i]: result for i, result in zip(batch, results, strict=True)})
-    easel.processes.wait_for_everyone()
-    journal.reload()
-    written, cut = [journal[key][0] for key in keys], sum(journal[key][1] for key in keys)
-    say(f"{len(rows)} captions; {cut} texts cut at the LLM's limit; {written.count('')} empty answers")
-    return [caption or " ".join(row.text.split()[:30]) for row, caption in zip(rows, written, strict=True)]
+def prompts_for(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[list[str]]:
+    """For each row its prompt, and then any runners-up."""
+    match options.method:
+        case "zero-shot":
+            found = [[caption] for caption in zero_shot(rows, options, preset, hardware, stage)]
+        case "scene":
+            found = without_repeats(rows, scene(rows, options, preset, hardware, stage))
+        case "caption":
+            found = [row.references[:1] for row in rows]
+        case "title":
+            found = [[row.title] for row in rows]
+        case _:  # truncate: the renderer's tokenizer does the cutting
+            found = [[row.text] for row in rows]
+    # Where the LLM said nothing, the text's first words are better than no picture.
+    return [own if any(own) else [" ".join(row.text.split()[:30])] for row, own in zip(rows, found, strict=True)]
 
 
-@torch.no_grad()
-def imagine(model: gill.GILL, source: Source, jobs: list[Job], max_tokens: int, easel: Easel) -> dict[str, Tensor]:
-    """GILL's stand-in for the text encoder's states, by row id."""
-    states, cuts = dict[str, Tensor](), 0
-    if jobs:
-        tokenizer, lm = load.tokenizer(source), load.pretrained(source, "AutoModel", easel.device, easel.dtype)
-        model.to(easel.device)
-        for batch in batches(sorted(jobs, key=lambda job: -len(job.prompt)), easel.batch_size, "reading"):
-            ids, cut = gill.tokenise(tokenizer, lm, [job.prompt for job in batch], max_tokens)
-            output = model(gill.img_hidden(lm, model.img, ids))  # (rows, 77, 768) for Stable Diffusion 1.5
-            states |= {job.id: row for job, row in zip(batch, output.cpu(), strict=True)}
-            cuts += sum(cut)
-    say(f"{sum(gather_object([cuts]))} of the texts read now were cut before the [IMG] tokens")
-    return states
+# ---- From a prompt, or from GILL's states, to a picture
 
 
-def draw(states: dict[str, Tensor], pipeline: Any, jobs: list[Job], seeds: list[int], sampling: dict[str, Any]) -> Any:
-    """render.py explains this call. GILL enters it after the text encoder, and all else is the same."""
-    condition: dict[str, Any] = {"prompt": [job.prompt for job in jobs]}
-    if states:
-        condition = {"prompt_embeds": torch.stack([states[job.id] for job in jobs]).to(pipeline.device)}
+@torch.inference_mode()
+def draw(pipeline: Any, condition: dict[str, Any], seeds: list[int], sampling: dict[str, Any]) -> Any:
+    """render.py spells out what this call does. `condition` is either the prompts or their encoded states."""
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     return pipeline(**condition, generator=generators, output_type="np", **sampling)
 
 
-def from_words(rows: list[Row], options: Options, models: sets.ModelSet) -> None:
-    given = {row.id: row.text for row in read_rows(options.prompts, need=["text"])} if options.prompts else {}
-    if unknown := sorted(given.keys() - {row.id for row in rows}):
-        raise Refusal(f"{options.prompts}: id {unknown[0]!r} is not in {options.rows}")
-    easel = Easel(options, models)
-    used = {"llm": sources.find(options.llm or models.llm, "--llm")} if options.method in ("zero-shot", "scene") else {}
-    if options.method == "scene":
-        used["sbert"] = sources.find(options.sbert or models.sbert, "--sbert")
-    record = begin(
-        rows, options, models, easel, used, [(row.title, row.heading, row.references) for row in rows], given
-    )
+def from_prompts(jobs: list[Job], renderer: Renderer, stage: Stage) -> PictureFolder:
+    pictures = PictureFolder(stage, jobs, renderer, code=from_prompts)
+    if pictures.todo:
+        release()  # the LLM and the renderer are never in memory together
+        pipeline = renderer.load()
+        for batch in pictures.candidates(cut_by(pipeline)):  # a blank picture comes round again, with the next seed
+            condition = {"prompt": [candidate.job.prompt for candidate in batch]}
+            pictures.save(batch, draw(pipeline, condition, [candidate.seed for candidate in batch], renderer.sampling))
+    return pictures
 
-    rest = [row for row in rows if row.id not in given]
-    if used:
-        written = captions(rest, used, options, easel)
-        hardware.release()  # the LLM and the renderer are never in memory together
-    elif options.method == "caption":
-        written = [row.references[0] for row in rest]
-    else:
-        written = [row.title if options.method == "title" else row.text for row in rest]
-    prompts = {row.id: prompt for row, prompt in zip(rest, written, strict=True)} | given
+
+@torch.no_grad()
+def imagine(checkpoint: GillCheckpoint, jobs: list[Job], max_tokens: int, renderer: Renderer) -> dict[str, Tensor]:
+    """GILL writes no prompt. It makes the states that the text encoder would have made of one, here by row id."""
+    states, lost = dict[str, Tensor](), list[int]()
+    if jobs:
+        tokenizer, lm = load.tokenizer(checkpoint.llm), load.llm_body(checkpoint.llm, renderer.hardware)
+        model = checkpoint.model.to(lm.device)
+        for batch in batches(sorted(jobs, key=lambda job: -len(job.prompt)), renderer.batch_size, "reading"):
+            ids, lost_now = gill.tokenise(tokenizer, lm, [job.prompt for job in batch], max_tokens)
+            g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
+            if not g.isfinite().all():
+                raise Refusal(f"{checkpoint.llm.name}: its states are NaN or infinite; use --precision float32")
+            output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5
+            states.update(zip([job.id for job in batch], output, strict=True))
+            lost += lost_now
+    say(f"{sum(map(bool, gather(lost)))} of the texts read now were cut before the [IMG] tokens")
+    return states
+
+
+def from_gill(
+    rows: list[Row], checkpoint: GillCheckpoint, renderer: Renderer, options: Options, stage: Stage
+) -> PictureFolder:
+    encoder = gill.TextEncoder(renderer.source)
+    checkpoint.must_fit(renderer.source.name, encoder.shape, encoder.fingerprint())
+    max_tokens = options.max_tokens or checkpoint.max_tokens
+    jobs = [Job(row.id, row.paragraph(checkpoint.reads_title), row.title, row.text) for row in rows]
+    uses = [checkpoint.path, checkpoint.llm, max_tokens]
+    pictures = PictureFolder(stage, jobs, renderer, code=from_gill, uses=uses, also=[gill.GILL])
+    states = imagine(checkpoint, pictures.todo, max_tokens, renderer)
+    if pictures.todo:
+        release()
+        pipeline = renderer.load()
+        for batch in pictures.candidates(is_cut=lambda _: False):
+            embeds = torch.stack([states[candidate.job.id] for candidate in batch]).to(pipeline.device)
+            seeds = [candidate.seed for candidate in batch]
+            pictures.save(batch, draw(pipeline, {"prompt_embeds": embeds}, seeds, renderer.sampling))
+    return pictures
+
+
+def run_name(options: Options, stage: Stage, own_prompts: int, rows: int) -> str:
+    """What the report calls this run: all that sets it apart from the plain method."""
+    parts = [options.method, Path(stage.models["llm"].name).name if "llm" in stage.models else ""]
+    if options.instruction or options.prompt != 1:
+        parts.append(f'"{options.instruction}"' if options.instruction else f"prompt {options.prompt}")
+    if options.prompts:
+        given = f"prompts from {options.prompts.name}"
+        parts = [given] if own_prompts == rows else [*parts, f"{own_prompts} {given}"]
+    if options.draw and (options.best_of or 1) > 1:
+        parts.append(f"best of {options.best_of}")
+    return ", ".join(filter(None, [*parts, options.style, options.gill and options.gill.name]))
+
+
+@staged(writes="folder")
+def main(options: Options, stage: Stage) -> None:
+    rows = stage.rows(options.rows, need=[{"caption": "references", "title": "title"}.get(options.method, "text")])
+    given = stage.texts(options.prompts, rows, options.rows)
+    checkpoint = GillCheckpoint(stage, options.gill, options.llm) if options.gill else None
+    preset = stage.preset(options.models)
+    hardware = stage.hardware(options.device, options.precision)
+    if checkpoint:
+        renderer = Renderer(stage, options, preset, hardware, default=checkpoint.renderer)
+        pictures = from_gill(rows, checkpoint, renderer, options, stage)
+        name = run_name(options, stage, 0, len(rows))
+        return pictures.finish(
+            Run(name=name, seed=options.seed, released=not checkpoint.record, curves=checkpoint.curves)
+        )
+
+    # The renderer is found first, so that a wrong name is refused before the LLM's hours of work.
+    drawing = Renderer(stage, options, preset, hardware) if options.draw else None
+    prompts = {id: [text] for id, text in given.items()}
+    if rest := [row for row in rows if row.id not in given]:
+        prompts.update(zip([row.id for row in rest], prompts_for(rest, options, preset, hardware, stage), strict=True))
     style = f"{options.style}, " if options.style else ""  # first, where no encoder cuts it off
-    jobs = [Job(row.id, style + prompts[row.id], given.get(row.id, gill.paragraph(row, True))) for row in rows]
-    easel.fill(todo := easel.missing(jobs), functools.partial(draw, {}))
-    easel.finish(jobs, len(todo), record)
+    run = Run(name=run_name(options, stage, len(given), len(rows)), seed=options.seed)
+    if not drawing:
+        return save_prompts(stage, {row.id: [style + prompt for prompt in prompts[row.id]] for row in rows}, run)
 
-
-def from_gill(rows: list[Row], options: Options, path: Path, prepared: records.Record) -> None:
-    model, trained = gill.read(path)
-    models = sets.choose(options.models, trained, prepared)
-    options.renderer = options.renderer or trained.get("models", {}).get("renderer", {}).get("name")
-    easel, llm = Easel(options, models), gill.find_llm(path, model, trained, options.llm)
-    encoder = load.text_encoder(easel.renderer, torch.device("cpu"))
-    gill.must_fit(path, model, trained, easel.renderer.name, encoder.shape, encoder.fingerprint())
-    max_tokens = options.max_tokens or trained.get("max_tokens", 2048)
-    origin = digest(file_digest(path), llm.revision, max_tokens)
-    texts = [gill.paragraph(row, trained.get("reads_title", False)) for row in rows]
-    jobs = [Job(row.id, text, gill.paragraph(row, True), origin) for row, text in zip(rows, texts, strict=True)]
-    record = begin(rows, options, models, easel, {"llm": llm}, origin, texts)
-    record["run"]["name"] += f", {path.name}"
-    record["run"] |= {"released": not trained, "curves": trained.get("curves")}
-
-    states = imagine(model, llm, todo := easel.missing(jobs), max_tokens, easel)
-    hardware.release()
-    easel.fill(todo, functools.partial(draw, states))
-    easel.finish(jobs, len(todo), record)
-
-
-def begin(
-    rows: list[Row], options: Options, models: sets.ModelSet, easel: Easel, used: dict[str, Source], *inputs: Any
-) -> records.Record:
-    noted = easel.models | {role: model.noted for role, model in used.items()}
-    easel.begin(record := records.new("wit_images", options, models.name, noted, rows, *inputs))
-    llm, best_of = Path(used["llm"].name).name if used else "", f"best of {easel.best_of}" if easel.clip else ""
-    return record | {"run": {"name": ", ".join(filter(None, [options.method, llm, best_of])), "seed": options.seed}}
-
-
-def main(options: Options) -> None:
-    if (options.method == "gill") != bool(options.gill):
-        raise Refusal("--method gill and --gill CHECKPOINT go together")
-    if options.gill and (options.style or options.prompts):
-        raise Refusal("--style and --prompts need a method that writes a prompt, and gill does not")
-    rows = read_rows(options.rows, need=[{"caption": "references", "title": "title"}.get(options.method, "text")])
-    records.claim(options.out, "wit_images", folder=True)
-    prepared = records.read(options.rows, "prepare", optional=True)
-    if options.gill:
-        from_gill(rows, options, options.gill, prepared)
-    else:
-        from_words(rows, options, sets.choose(options.models, prepared))
+    jobs = [Job(row.id, style + prompts[row.id][0], row.title, given.get(row.id, row.text)) for row in rows]
+    from_prompts(jobs, drawing, stage).finish(run)
 
 
 if __name__ == "__main__":

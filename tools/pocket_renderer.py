@@ -3,7 +3,8 @@
 import random
 from pathlib import Path
 
-from mindseye import hardware, pocket
+from mindseye import pocket
+from mindseye.models import hardware
 from mindseye.pocket.assemble import TOKENS
 
 import numpy as np
@@ -64,7 +65,7 @@ def train_vae(steps: int = 3000) -> None:
 def encode(texts: list[str]) -> tuple[Tensor, Tensor]:
     """The frozen text encoder's states (texts, TOKENS, 384), and each text's unit mean over its words."""
     tokenizer = AutoTokenizer.from_pretrained(pocket.TEXT_TOWER)
-    encoder = AutoModel.from_pretrained(pocket.TEXT_TOWER, dtype=hardware.dtype(torch.device("cpu"), "auto"))
+    encoder = AutoModel.from_pretrained(pocket.TEXT_TOWER, dtype=hardware.choose("cpu", "auto").dtype)
     states, means = [], []
     for start in trange(0, len(texts), 128, desc="sentences", mininterval=10):
         batch = tokenizer(
