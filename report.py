@@ -1,310 +1,185 @@
-"""Put scores side by side on one page. It only reads files.
+"""Put scores side by side, and say how far each can be trusted. It only reads files.
 
-Texts: a line for each kind of run, with the mean and deviation over its seeds; loss curves; examples.
-Pictures: the paper's Table 1, over the rows that all methods have; a gallery.
+Would other test rows have given another figure? Draw the rows again, with replacement, a thousand times, and score each
+draw. The middle 95% of those scores is the interval. This is the bootstrap.
 
-Is a difference real? Draw the rows again, with replacement, a thousand times; the middle 95% of those means is the
-interval. Methods share their rows, so the interval of the row-by-row difference is much tighter than either's own.
+Is one method better than another? They share their rows, so a hard row pulls both down. Subtract their scores on each
+draw, and that cancels: the interval of the paired difference is much tighter. If it includes 0, nothing was shown.
+
+Runs that differ only in their seeds make one line, with the mean and the standard deviation over the seeds.
 
     python report.py scores/*.json --out report.html
 
-Reads scores from metrics.py. Writes one self-contained page.
+Reads scores from metrics.py. Writes one self-contained page, or the tables alone as .csv, .md or .tex.
 """
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
-from mindseye import cli, page, records, sets
-from mindseye.cli import Refusal, say
-from mindseye.figures import STYLE, Markup, curves, note, table, tag, thumbnail
-from mindseye.files import file_digest
+from mindseye.console import Refusal, say
+from mindseye.formats.records import Record
+from mindseye.formats.runs import Group, ScoreFile, common_ids, grouped, read_runs
+from mindseye.formats.scores import Scores
+from mindseye.models.published import paper_line
+from mindseye.pages.report import POCKET_WARNING, Section, is_pocket, report_page
+from mindseye.pages.tables import EXPORTS, Estimate, Line, Table
+from mindseye.stage import cli
+from mindseye.stage.options import Natural
+from mindseye.stage.stage import Stage, staged
 
 import numpy as np
 from tyro.conf import Positional
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     scores: Positional[list[Path]]
-    """Files from metrics.py. Their records (*.json.json) are passed over, so a wildcard works."""
+    """Files from metrics.py; differences are from the first. Records (*.json.json) are passed over."""
     out: Path
-    """The page (.html)."""
-    examples: int = 8
-    """Rows shown in full."""
+    """The page (.html), or the tables as .csv, .md or .tex."""
+    examples: Natural = 8
+    """Rows that the page shows in full."""
 
 
-@dataclass
-class Run:
-    path: Path
-    name: str
-    sheet: dict[str, Any]  # the scores file
-    texts: dict[str, str]  # id -> a digest of the row's text
-    rows: dict[str, dict[str, Any]]
+DRAWS = 1000
 
 
-COLUMNS = {
-    "clip_sim": "CLIP ↑",
-    "lpips": "LPIPS ↓",
-    "caption_bertscore": "{}, BERT ↑",
-    "caption_sbert": "{}, S-BERT ↑",
-    "caption_rouge_l": "{}, ROUGE-L ↑",
-}
-TABLE_1 = {  # Mitra et al., in the order of COLUMNS
-    "SD caption": (0.6477, 0.7151, 0.7033, 0.4732, 0.3462),
-    "SD OPT": (0.5599, 0.7406, 0.6549, 0.3364, 0.2512),
-    "SD Vicuna": (0.5998, 0.7314, 0.6669, 0.3750, 0.2692),
-    "GILL": (0.5674, 0.7359, 0.6660, 0.3630, 0.2624),
-    "FT-GILL OPT": (0.5947, 0.7309, 0.6798, 0.3878, 0.2884),
-    "FT-GILL Vicuna": (0.6054, 0.7241, 0.6813, 0.3955, 0.2925),
-}
+def bootstrap(values: np.ndarray) -> np.ndarray:
+    """(rows, columns) -> (1 + DRAWS, columns): the means of the rows as they are, and then of each draw."""
+    rng, n = np.random.default_rng(0), len(values)  # one seed, so that every method gets the same draws
+    present = ~np.isnan(values)  # a text may be too short for a score
+    values, counted = np.where(present, values, 0), present.astype(float)
+    means = []
+    for draw in range(1 + DRAWS):
+        times_drawn = np.bincount(rng.integers(n, size=n), minlength=n) if draw else np.ones(n)
+        means.append(times_drawn @ values / np.where(times_drawn @ counted, times_drawn @ counted, np.nan))
+    return np.array(means)
 
 
-def bootstrap(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% interval of the mean over the first axis, which is the rows."""
-    rng, n = np.random.default_rng(0), len(values)
-    means = [np.bincount(rng.integers(n, size=n), minlength=n) @ values / n for _ in range(1000)]
-    return np.quantile(means, 0.025, axis=0), np.quantile(means, 0.975, axis=0)
+def bleu(counts: np.ndarray) -> np.ndarray:
+    """BLEU pools the n-gram counts of all rows before it divides, so it is no mean of the rows' own values."""
+    matched, written, length, reference_length = np.split(counts, [4, 8, 9], axis=1)
+    precision = ((matched + 1e-15) / (written + 1e-9)).prod(1) ** (1 / 4)
+    brevity = np.exp(np.minimum(0, 1 - reference_length / (length + 1e-9)))
+    return precision * brevity[:, 0]
 
 
-def with_intervals(values: np.ndarray, sign: str = "") -> list[Markup]:
-    cells = zip(values.mean(0), *bootstrap(values), strict=True)
-    return [tag("span", f"{m:{sign}.3f}", note(f"{low:{sign}.3f} to {high:{sign}.3f}")) for m, low, high in cells]
-
-
-def paper_row(run: Run) -> str | None:
-    """Which line of Table 1 a run reproduces: none, unless it was drawn and scored by the paper's own models."""
-    made, paper = run.sheet["run"], sets.PAPER
-    theirs = {
-        "clip": paper.scoring_clip,
-        "lpips": paper.lpips,
-        "captioner": paper.captioner,
-        "bertscore": paper.caption_bertscore,
-        "sbert": paper.sbert,
-    }
-    if any(model["name"] != theirs[role] for role, model in run.sheet["settings"]["models"].items()):
+def redrawn(run: ScoreFile, key: str, ids: list[str]) -> np.ndarray | None:
+    """A score on the rows as they are, and then on each draw. None if the rows' values do not give it, as for MAUVE."""
+    columns = {"diversity": ["rep_2", "rep_3", "rep_4"], "bleu_4": ["bleu_counts"]}.get(key, [key])
+    if run.scores.scores.get(key) is None or any(column not in run.rows[ids[0]] for column in columns):
         return None
-    sampling = tuple(made["sampling"].get(key) for key in ("num_inference_steps", "guidance_scale"))
-    if (made["models"]["renderer"]["name"], sampling, made["best_of"]) != (
-        paper.renderer,
-        sets.SAMPLING[paper.renderer],
-        1,
-    ):
-        return None
-    options, llm = (
-        made["options"],
-        {paper.llm: "Vicuna", sets.RELEASED_GILL_LLM: "OPT"}.get(made["models"].get("llm", {}).get("name")),
-    )
-    if options.get("style") or options.get("prompts") or options.get("prompt") != 1:
-        return None
-    name = {
-        "caption": "SD caption",
-        "zero-shot": f"SD {llm}",
-        "gill": "GILL" if made.get("released") else f"FT-GILL {llm}",
-    }.get(options["method"])
-    return name if name in TABLE_1 else None
+    values = np.array([[run.rows[id][column] for column in columns] for id in ids], dtype=float)
+    means = bootstrap(values.reshape(len(ids), -1))
+    if key == "bleu_4":
+        return bleu(means)
+    return (1 - means).prod(1) if key == "diversity" else means[:, 0]
 
 
-def picture_section(runs: list[Run], examples: int) -> list[Markup]:
-    ids = [id for id in runs[0].rows if all(id in run.rows for run in runs)]
-    if not ids:
-        raise Refusal(f"{runs[0].path}: no row of it is in all the other scores")
-    names = [name for name in COLUMNS if all(name in run.sheet["scores"] for run in runs)]
-    if not names:
-        raise Refusal(f"{runs[0].path}: no score of it is in all the other files; see metrics.py --only")
-    settings = runs[0].sheet["settings"]
-    header = [
-        COLUMNS[name].format("BLIP-2 similarity" if settings.get("blip2") else "Caption similarity") for name in names
-    ]
-    if "lpips" in names and "untrained" in settings["models"]["lpips"]["name"]:
-        header[names.index("lpips")] += " (untrained)"
-    values = [np.array([[run.rows[id][name] for name in names] for id in ids]) for run in runs]  # (rows, scores) each
-
-    lines: list[list[Any]] = []
-    for run, own in zip(runs, values, strict=True):
-        lines.append([run.name, *with_intervals(own)])
-        lines.append([note("shuffled pairs"), *(note(number(run.sheet["floor"].get(name))) for name in names)])
-        if row := paper_row(run):
-            published = dict(zip(COLUMNS, TABLE_1[row], strict=True))
-            lines.append([note(f"the paper's {row}"), *(note(f"{published[name]:.4f}") for name in names)])
-    differences = [
-        [run.name, *with_intervals(own - values[0], "+")] for run, own in zip(runs[1:], values[1:], strict=True)
-    ]
-
-    def shown(run: Run, id: str, picture: str, *lines: str) -> Markup:
-        row = run.rows[id]
-        return tag(
-            "div",
-            thumbnail(run.path.parent / row[picture]),
-            *(note(f"{line.split('_')[-1]}: {row[line][:160]}") for line in lines if line in row),
-        )
-
-    gallery = [
-        [
-            tag("small", runs[0].rows[id]["text"][:400]),
-            shown(runs[0], id, "reference", "reference_caption"),
-            *(shown(run, id, "picture", "prompt", "caption") for run in runs),
-        ]
-        for id in ids[:examples]
-    ]
-    return [
-        tag("h2", "Long text → picture"),
-        tag("p", f"Means and 95% bootstrap intervals over the {len(ids):,} rows that every method has."),
-        table(["Method", *header], lines),
-        *(
-            [tag("h3", f"Paired differences from {runs[0].name}"), table(["Method", *header], differences)]
-            if differences
-            else []
-        ),
-        *loss_curves(runs),
-        tag("h3", "Gallery"),
-        table(["Paragraph", "Reference", *(run.name for run in runs)], gallery, "gallery"),
-    ]
+def by_seed(group: Group, key: str, ids: list[str]) -> np.ndarray | None:
+    """(seeds, 1 + DRAWS)."""
+    found = [scores for run in group.runs if (scores := redrawn(run, key, ids)) is not None]
+    return np.array(found) if len(found) == len(group.runs) and not np.isnan(found).all() else None
 
 
-def number(value: float | None) -> str:
-    return "–" if value is None else f"{value:.3f}"
+def with_interval(scores: np.ndarray) -> Estimate:
+    low, high = np.nanquantile(scores[1:], [0.025, 0.975])
+    return Estimate(float(scores[0]), (float(low), float(high)))
 
 
-def over_seeds(values: list[float | None]) -> str:
+def over_seeds(values: list[float | None]) -> Estimate:
     present = [value for value in values if value is not None]
-    if len(present) < len(values) or len(present) == 1:
-        return number(values[0] if len(values) == 1 else None)
-    return f"{fmean(present):.3f} ± {stdev(present):.3f}"
+    if len(present) < len(values):
+        return Estimate(None)
+    return Estimate(fmean(present), deviation=stdev(present) if len(present) > 1 else None)
 
 
-def text_section(runs: list[Run], examples: int) -> list[Markup]:
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(run.name, []).append(run)
-    names = list(dict.fromkeys(name for run in runs for name in run.sheet["scores"]))
-    lines = [
-        [
-            name,
-            len(group),
-            " / ".join(sorted({str(len(run.rows)) for run in group})),
-            *(over_seeds([run.sheet["scores"].get(score) for run in group]) for score in names),
-        ]
-        for name, group in groups.items()
-    ]
-    for label, part in (("human", "human"), (f"{runs[0].name}, shuffled pairs", "floor")):
-        lines.append([label, "", "", *(number(runs[0].sheet[part].get(name)) for name in names)])
-
-    firsts = [group[0] for group in groups.values()]
-    shown: list[list[str]] = []
-    for id in [id for id in runs[0].rows if all(id in run.rows for run in firsts)][:examples]:
-        pictures = [thumbnail(run.path.parent / run.rows[id]["picture"]) for run in firsts if "picture" in run.rows[id]]
-        row = runs[0].rows[id]
-        shown.append(
-            [
-                row["context"][:600],
-                pictures[0] if pictures else "",
-                row["reference"][:600],
-                *(run.rows[id]["text"][:600] for run in firsts),
-            ]
-        )
-    return [
-        tag("h2", "Picture → text"),
-        tag("p", "Mean ± standard deviation over seeds. For rep, lower is better; for the rest, higher."),
-        table(["Run", "Seeds", "Rows", *names], lines),
-        *loss_curves(firsts),
-        tag("h3", "Examples"),
-        table(["Context", "Picture", "Human", *groups], shown, "gallery"),
-    ]
+def estimate(group: Group, key: str, ids: list[str]) -> Estimate:
+    scores = by_seed(group, key, ids)
+    if scores is None:
+        return over_seeds([run.scores.scores.get(key) for run in group.runs])
+    return replace(with_interval(scores.mean(0)), deviation=over_seeds(scores[:, 0].tolist()).deviation)
 
 
-def loss_curves(runs: list[Run]) -> list[Markup]:
-    drawn = [
-        curves(run.name, made["curves"], made.get("switch")) for run in runs if (made := run.sheet["run"]).get("curves")
-    ]
-    return [tag("h3", "Losses by epoch"), *drawn] if drawn else []
+def paired_difference(group: Group, baseline: Group, key: str, ids: list[str]) -> Estimate:
+    ours, theirs = by_seed(group, key, ids), by_seed(baseline, key, ids)
+    if ours is None or theirs is None:
+        return Estimate(None)
+    return with_interval(ours.mean(0) - theirs.mean(0))
 
 
-def provenance(runs: list[Run]) -> list[Markup]:
-    lines = []
-    for run in runs:
-        made = [model["name"] for model in run.sheet["run"].get("models", {}).values()] + [
-            run.sheet["run"].get("drawn_by")
-        ]
-        judges = [model["name"] for model in run.sheet["settings"]["models"].values()]
-        lines.append(
-            [run.name, run.path.name, ", ".join(filter(None, made)), ", ".join(judges), len(run.sheet["left_out"])]
-        )
-    small = any("pocket:" in str(line) for line in lines)
-    warning = [
-        tag(
-            "p",
-            tag(
-                "b",
-                "Pocket models made these figures. They show the method, and say nothing about the papers' results.",
-            ),
-        )
-    ] * small
-    return [
-        *warning,
-        tag(
-            "details",
-            tag("summary", "Models and files"),
-            table(["Run", "File", "Made by", "Scored by", "Left out"], lines),
-        ),
-    ]
+# ---- The tables
 
 
-def read_run(path: Path) -> Run:
-    record = records.read(path, "metrics")
-    try:
-        sheet = json.loads(path.read_bytes())
-    except ValueError:
-        raise Refusal(f"{path}: cut short; run metrics.py again") from None
-    texts = dict(zip(record["ids"], record["text_digests"], strict=True))
-    return Run(path, sheet["run"]["name"], sheet, texts, {row["id"]: row for row in sheet["rows"]})
+def heading(key: str, scores: Scores) -> str:
+    captions = "BLIP-2 similarity" if scores.settings.get("blip2") else "Caption similarity"
+    untrained = key == "lpips" and "untrained" in scores.scorers["lpips"].name
+    return {
+        "clip_sim": "CLIP ↑",
+        "lpips": "LPIPS ↓ (untrained)" if untrained else "LPIPS ↓",
+        "caption_bertscore": f"{captions}, BERT ↑",
+        "caption_sbert": f"{captions}, S-BERT ↑",
+        "caption_rouge_l": f"{captions}, ROUGE-L ↑",
+    }.get(key, key)
 
 
-def must_compare(runs: list[Run]) -> None:
-    """One table is for one set of rows and one set of judges. Runs share a name only if just their seeds differ."""
-    first = runs[0]
-    for run in runs[1:]:
-        tested = first.texts.keys() | first.sheet["left_out"].keys()
-        for id, text in run.texts.items():
-            if first.texts.get(id, text) != text or (id not in tested and run.sheet["kind"] == "texts"):
-                raise Refusal(f"{run.path}: scored on other rows than {first.path}; the first is id {id!r}")
-    judges: dict[str, tuple[Any, Path]] = {}
-    for run in runs:
-        settings = run.sheet["settings"]
-        for role, judge in (
-            settings["models"] | {key: settings[key] for key in run.sheet["scores"] if key in settings}
-        ).items():
-            if judges.setdefault(role, (judge, run.path))[0] != judge:
-                raise Refusal(f"{run.path}: scored with another {role} than {judges[role][1]}")
-    for name in {run.name for run in runs}:
-        alike = [run for run in runs if run.name == name]
-        groups = [run.sheet["run"].get("group", run.path) for run in alike]
-        if len(set(groups)) > 1:
-            for run, group in zip(alike, groups, strict=True):
-                run.name = f"{name} ({alike[groups.index(group)].path.with_suffix('')})"
+def lines_of(group: Group, keys: list[str], ids: list[str]) -> list[Line]:
+    """The group's own line, its floor, and the paper's figures if it reproduces them."""
+    lines = [Line(group.name, [estimate(group, key, ids) for key in keys], len(group.runs), len(ids))]
+    floors = [Estimate(over_seeds([run.scores.floor.get(key) for run in group.runs]).mean) for key in keys]
+    if any(floor.mean is not None for floor in floors):
+        lines.append(Line(f"{group.name}, shuffled pairs", floors, aside=True))
+    if published := paper_line(group.runs[0].scores):
+        name, figures = published
+        lines.append(Line(f"the paper's {name}", [Estimate(figures.get(key)) for key in keys], aside=True))
+    return lines
 
 
-def main(options: Options) -> None:
-    paths = list(
-        {
-            path.resolve(): path for path in options.scores if not path.name.endswith((".json.json", ".html.json"))
-        }.values()
-    )
-    if not paths:
-        raise Refusal("report.py needs at least one file of scores")
-    runs = [read_run(path) for path in paths]
-    records.claim(options.out, "report")
-    body = [tag("h1", "mindseye results")]
-    for kind, section in (("texts", text_section), ("pictures", picture_section)):
-        if own := [run for run in runs if run.sheet["kind"] == kind]:
-            must_compare(own)
-            body += [*provenance(own), *section(own, options.examples)]
-    with records.publish(
-        options.out, records.new("report", options, None, {}, [], [*map(file_digest, paths)])
-    ) as draft:
-        draft.write_text(page.document("mindseye results", "\n".join(body), STYLE), encoding="utf-8")
+def section_of(runs: list[ScoreFile]) -> Section:
+    groups, ids, first = grouped(runs), common_ids(runs), runs[0].scores
+    headings = {key: heading(key, run.scores) for run in runs for key in run.scores.scores}
+    keys = list(headings)
+    note = "Each figure has its 95% interval over the rows; ± is the standard deviation over seeds."
+    note += " Shuffled pairs give the floor: what an unrelated output scores."
+    if first.kind == "pictures":
+        title, note = "Long text → picture", f"Over the {len(ids):,} rows that every method has. {note}"
+        lines = [line for group in groups for line in lines_of(group, keys, ids)]
+    else:
+        title, note = "Picture → text", f"For rep, lower is better; for the rest, higher. {note}"
+        lines = [line for group in groups for line in lines_of(group, keys, common_ids(group.runs))]
+        lines.append(Line("human", [Estimate(first.human.get(key)) for key in keys], aside=True))
+    if any(run.scores.run.retrieved for run in runs):
+        note += " A run marked retrieved drew nothing: its pictures were found among photographs."
+    tables = [Table(title, note, headings, lines)]
+
+    baseline, differences = groups[0], []
+    for group in groups[1:]:
+        estimates = [paired_difference(group, baseline, key, ids) for key in keys]
+        differences.append(Line(f"{group.name} minus {baseline.name}", estimates, rows=len(ids)))
+    if differences:
+        note = "An interval that includes 0 is no evidence of a difference."
+        tables.append(Table("Paired differences", note, headings, differences, signed=True))
+    return Section(first.kind, groups, ids, tables)
+
+
+@staged(writes="file")
+def main(options: Options, stage: Stage) -> None:
+    suffix = options.out.suffix.lower()
+    if suffix not in (".html", ".htm", "", *EXPORTS):
+        raise Refusal(f"{options.out}: --out must end in .html, {', '.join(EXPORTS)}")
+    runs = read_runs(options.scores)
+    kinds = [[run for run in runs if run.scores.kind == kind] for kind in ("texts", "pictures")]
+    sections = [section_of(own) for own in kinds if own]
+
+    if suffix in EXPORTS:
+        tables = [table for section in sections for table in section.tables]
+        if any(map(is_pocket, sections)):
+            tables[0] = replace(tables[0], note=f"{tables[0].note} {POCKET_WARNING}")
+        text = EXPORTS[suffix](tables)
+    else:
+        text = report_page(sections, options.examples)
+    stage.save(Record(), lambda draft: draft.write_bytes(text.encode()))
     say(f"{options.out}: {len(runs)} runs")
 
 
