@@ -26,6 +26,12 @@ def subjects() -> list[Subject]:
     return [Subject(glyph, name, kind, cues.split(", "), rest) for glyph, name, kind, cues, *rest in lines]
 
 
+def unseen() -> dict[str, str]:
+    """One more sentence for each subject, which no pocket model was trained on. It never names the subject."""
+    lines = (FOLDER / "unseen.tsv").read_text("utf-8").splitlines()
+    return {name: f"{sentence.rstrip('.')}." for name, sentence in (line.split("\t") for line in lines)}
+
+
 def glyphs() -> np.ndarray:
     """(subjects, SIZE, SIZE, 3) bytes. The file holds them one above another."""
     return np.array(Image.open(FOLDER / "glyphs.png").convert("RGB")).reshape(-1, SIZE, SIZE, 3)

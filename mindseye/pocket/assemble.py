@@ -4,8 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-from mindseye import load, pocket
-from mindseye.files import cache_folder, whole
+from mindseye import pocket
+from mindseye.formats.files import cache_folder, whole
 
 import torch
 from filelock import FileLock
@@ -68,7 +68,6 @@ def assemble(name: str, revision: str) -> Path:
     out = cache_folder() / "pocket" / f"{name}-{revision.removeprefix('files:')}"
     with FileLock(f"{out}.lock"):
         if not out.exists():
-            load.transformers()  # quietly
             build = {"diffusion": diffusion, "clip": clip, "blip2": blip2, "untrained-alexnet": untrained_alexnet}[name]
             with whole(out) as draft, torch.random.fork_rng([]):
                 build(draft)

@@ -1,12 +1,15 @@
-"""Small data for the recipes, made from the pocket subjects' model-written sentences. It shows the method, no more."""
+"""Small data for the recipes, made from the pocket subjects' model-written sentences. It shows the method, no more.
+
+The test rows have sentences that the pocket renderer never saw, and a paragraph does not begin with its subject.
+"""
 
 import random
 from collections.abc import Callable
 from pathlib import Path
 
 from mindseye import pocket
+from mindseye.formats.rows import Row
 from mindseye.pocket import Subject
-from mindseye.rows import Row
 
 from PIL import Image
 
@@ -20,40 +23,43 @@ FILLER = (
 )
 
 
-def activitynet(subject: Subject, i: int) -> tuple[str, list[str]]:
-    return f"{subject.sentences[i]} A visitor", [f"stops to look at the {subject.name}."]
+def activitynet(subject: Subject, sentence: str, cue: str) -> tuple[str, list[str]]:
+    return f"{sentence} A visitor", [f"stops to look at the {subject.name}."]
 
 
-def rocstories(subject: Subject, i: int) -> tuple[str, list[str]]:
+def rocstories(subject: Subject, sentence: str, cue: str) -> tuple[str, list[str]]:
     story = (
         f"I thought about the {subject.name}. I drew it. My friend liked it. We hung the {subject.name} on the wall."
     )
-    return f"A drawing. {subject.sentences[i]}", [story]
+    return f"A drawing. {sentence}", [story]
 
 
-def commongen(subject: Subject, i: int) -> tuple[str, list[str]]:
-    rng = random.Random(subject.name + str(i))
+def commongen(subject: Subject, sentence: str, cue: str) -> tuple[str, list[str]]:
+    rng = random.Random(sentence)
     person, verb = rng.choice(PEOPLE), rng.choice(list(VERBS))
-    cue = subject.cues[i]
     return f"{cue} {person} {verb}", [f"The {person} {VERBS[verb]} the {subject.name} and thinks of {cue}."]
 
 
-WRITERS: dict[str, Callable[[Subject, int], tuple[str, list[str]]]] = {
+WRITERS: dict[str, Callable[[Subject, str, str], tuple[str, list[str]]]] = {
     "activitynet": activitynet,
     "rocstories": rocstories,
     "commongen": commongen,
 }
+TASKS = [*WRITERS, "wit"]
 
 
-def paragraph(subject: Subject, i: int) -> str:
-    rng = random.Random(subject.name + str(i))
-    return " ".join([*subject.sentences[2 * i : 2 * i + 2], rng.choice(FILLER).format(rng.randrange(1850, 2000))])
+def paragraph(sentence: str) -> str:
+    """The one sentence with something to draw comes second or third of three."""
+    rng = random.Random(sentence)
+    sentences = [filler.format(rng.randrange(1850, 2000)) for filler in rng.sample(FILLER, 2)]
+    sentences.insert(rng.choice((1, 2)), sentence)
+    return " ".join(sentences)
 
 
 def make(task: str, draft: Path, folder: Path) -> dict[str, list[Row]]:
     """Rows by file name. Their pictures are written in `draft`, which becomes `folder`."""
-    subjects = list(zip(pocket.subjects(), pocket.glyphs(), strict=True))[:: 5 if task == "wit" else 13]
-    files: dict[str, list[Row]] = {}
+    subjects = list(zip(pocket.subjects(), pocket.glyphs(), strict=True))[:: 5 if task == "wit" else 7]
+    unseen, files = pocket.unseen(), dict[str, list[Row]]()
 
     def add(name: str, text: str, references: list[str], image: Path | None = None, title: str = "") -> None:
         rows = files.setdefault(name, [])
@@ -62,14 +68,15 @@ def make(task: str, draft: Path, folder: Path) -> dict[str, list[Row]]:
     for number, (subject, glyph) in enumerate(subjects):
         Image.fromarray(glyph).save(draft / f"{number}.png")
         image, captions = folder / f"{number}.png", [caption.format(subject.name) for caption in CAPTIONS]
-        if task == "wit":  # a title is a cue that does not name the subject; the test's sentences are its own
-            for i in range(4):
-                add("train", paragraph(subject, i % 2), [captions[i]], title=subject.cues[i])
-            add("val", paragraph(subject, 1), captions[:1], title=subject.cues[4])
-            add("test", paragraph(subject, 2), captions[:1], image, title=subject.cues[5])
+        if task == "wit":  # a title is a cue that does not name the subject
+            for i in range(5):
+                add("train", paragraph(subject.sentences[i]), [captions[i]], title=subject.cues[i])
+            add("val", paragraph(subject.sentences[5]), captions[:1], title=subject.cues[4])
+            add("test", paragraph(unseen[subject.name]), captions[:1], image, title=subject.cues[5])
         else:
-            add("captions", "", captions * 8, image)
+            add("captions", "", captions * 6, image)
             add("captions_val", "", [f"A clear picture of the {subject.name}."], image)
-            for i, split in enumerate(["train", "test", "train", "test", "train"]):
-                add(split, *WRITERS[task](subject, i + 1))
+            for i in (1, 3):
+                add("train", *WRITERS[task](subject, subject.sentences[i], subject.cues[i]))
+            add("test", *WRITERS[task](subject, unseen[subject.name], subject.cues[5]))
     return files
