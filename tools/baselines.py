@@ -6,14 +6,14 @@ from typing import Any
 
 import metrics
 from mindseye import judges, load, sources
-from mindseye.gill import GILL, IMG_TOKENS
-from mindseye.sets import ModelSet
-from mindseye.writer import PREFIX, Example, Writer
 
 import lpips
 import numpy as np
 import torch
 import torch.nn.functional as F
+from mindseye.gill import GILL, IMG_TOKENS
+from mindseye.sets import ModelSet
+from mindseye.writer import PREFIX, Example, Writer
 from PIL import Image
 from torch import Tensor
 

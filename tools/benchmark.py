@@ -28,16 +28,16 @@ import metrics
 import render
 import wit_finetune
 from mindseye import cli, gill, hardware, load, pocket, sets, sources
-from mindseye.drawing import Job
-from mindseye.files import write_lines
-from mindseye.pictures import read_folder
-from mindseye.rows import shuffled_order
-from mindseye.writer import Decoder, Example, Visual, Writer
 
 import baselines
 import numpy as np
 import torch
 import tyro
+from mindseye.drawing import Job
+from mindseye.files import write_lines
+from mindseye.pictures import read_folder
+from mindseye.rows import shuffled_order
+from mindseye.writer import Decoder, Example, Visual, Writer
 from PIL import Image
 from torch import Tensor
 

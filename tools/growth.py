@@ -20,10 +20,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from mindseye import wit
-from mindseye.files import write_lines
 
 import numpy as np
 import tyro
+from mindseye.files import write_lines
 from PIL import Image
 
 WORDS = [f"w{i}" for i in range(5000)]

@@ -1,0 +1,119 @@
+"""Find each row's picture among photographs, instead of drawing one. This is the control that Mitra et al. lack.
+
+CLIP has two encoders, trained so that a photograph and its caption point the same way. So nothing needs training here:
+
+    similarity[row, photograph] = cos(CLIP(text), CLIP(photograph))          and each row takes its nearest
+
+CLIP reads only 77 tokens. A longer text is asked in three ways at once (`pooled` in mindseye/networks/clip.py):
+
+    CLIP(text) = CLIP(title) + CLIP(the text, as far as it reads) + the mean of CLIP(each sentence)
+
+Some photographs are near to almost every text. With --once each is given away only once, so that the similarities
+add up to the most; such a photograph then goes to the one row that needs it.
+
+    python retrieve.py rows.jsonl --photos holiday/ --out pictures/
+
+Reads rows and a folder of photographs. Writes a folder of pictures, as render.py does; index.html shows them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mindseye.formats.arrays import stacked
+from mindseye.formats.rows import Row
+from mindseye.networks.clip import Clip, pooled
+from mindseye.stage import cli
+from mindseye.stage.options import BatchSize, Device, ModelName, Precision, PresetName
+from mindseye.stage.photos import Library, name_of, own_pictures, save_found
+from mindseye.stage.stage import Stage, staged
+
+import numpy as np
+from tyro.conf import Positional
+
+
+@dataclass(frozen=True)
+class Options:
+    rows: Positional[Path]
+    """Rows (.jsonl). A row that has an image never gets that picture, nor a copy of it."""
+    photos: Path
+    """A folder of photographs, with any folders inside it. It is only read."""
+    out: Path
+    """The folder of pictures."""
+    prompts: Path | None = None
+    """Ask with these texts (.jsonl of id and text) instead, such as those from wit_images.py --no-draw."""
+    once: bool = False
+    """Give each photograph to at most one row."""
+    models: PresetName | None = None
+    """The preset of models. Default: the one that the rows were prepared for, else paper."""
+    clip: ModelName | None = None
+    """An open_clip architecture, hub name or folder. Default: OpenAI's ViT-B/32, except for pocket."""
+    batch_size: BatchSize = 32
+    """Photographs at a time."""
+    device: Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    precision: Precision = "auto"
+    """auto looks at the photographs in half precision where the hardware gains from it."""
+
+
+FORBIDDEN = -2.0  # below any cosine
+
+
+def ask(clip: Clip, row: Row, prompt: str | None) -> tuple[bytes, bool]:
+    """The row's vector, and whether any of its words were lost."""
+    if prompt is None:
+        return pooled(clip, row.title, row.text).numpy().tobytes(), False
+    return clip.texts([prompt])[0].numpy().tobytes(), clip.cuts(prompt)  # as a renderer would read it
+
+
+def similarities(texts: np.ndarray, photographs: np.ndarray, own: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """For each row, its cosine with every photograph. All the vectors have length 1."""
+    for text, own_copies in zip(texts, own, strict=True):
+        similarity = photographs @ text  # (photographs, width) @ (width)
+        similarity[own_copies] = FORBIDDEN  # finding the right answer would say nothing about the method
+        yield similarity
+
+
+def nearest(similarity: np.ndarray) -> int | None:
+    return int(similarity.argmax()) if similarity.max() > FORBIDDEN else None
+
+
+def assigned(similarity: np.ndarray) -> list[int | None]:
+    """The pairing of rows and photographs with the greatest total. `similarity` is (rows, photographs)."""
+    from scipy.optimize import linear_sum_assignment
+
+    chosen: list[int | None] = [None] * len(similarity)  # there may be too few to go round
+    for row, photograph in zip(*linear_sum_assignment(similarity, maximize=True), strict=True):
+        if similarity[row, photograph] > FORBIDDEN:
+            chosen[row] = int(photograph)
+    return chosen
+
+
+@staged(writes="folder")
+def main(options: Options, stage: Stage) -> None:
+    rows = stage.rows(options.rows, need=[] if options.prompts else ["text"])
+    prompts = stage.texts(options.prompts, rows, options.rows)
+    preset = stage.preset(options.models)
+    source = stage.model("clip", options.clip or preset.clip)
+    library = Library(source, stage.hardware(options.device, options.precision), options.batch_size)
+    photos = library.folder(options.photos, but=[options.out])
+    stage.note("a photograph", photos.digests)
+    stage.note_pictures(options.rows, [row.image for row in rows])
+
+    questions = [(row, prompts.get(row.id)) for row in rows]
+    asked = stage.cache("asked", questions, tuple[bytes, bool], ask, [source], options.batch_size, for_neighbours=True)
+    for batch in asked.batches():
+        asked.save(batch, [ask(library.clip, row, prompt) for row, prompt in batch])
+    vectors, was_cut = zip(*asked.results(), strict=True)
+
+    own = own_pictures(library, photos, [row.image for row in rows])
+    by_row = similarities(stacked(list(vectors)), photos.vectors, own)
+    chosen = assigned(np.stack(list(by_row))) if options.once else [nearest(similarity) for similarity in by_row]
+
+    texts = [prompts.get(row.id, row.paragraph(with_title=True)) for row in rows]
+    name = name_of(options.prompts, len(prompts), len(rows)) + (", once" if options.once else "")
+    save_found(stage, options.photos, photos, list(zip(texts, was_cut, strict=True)), chosen, name)
+
+
+if __name__ == "__main__":
+    cli.run(Options, main, shares_work=True)
