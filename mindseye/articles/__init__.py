@@ -1,0 +1,1 @@
+"""What only illustrate.py needs. No lesson imports this package."""

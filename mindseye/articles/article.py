@@ -1,0 +1,243 @@
+"""An article in Markdown or plain text: finding its prose, and adding lines to it without touching the rest."""
+
+import re
+import shlex
+import unicodedata
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from mindseye.articles.masking import Scanner
+from mindseye.console import Refusal, say
+from mindseye.formats.text import read_text
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from mdit_py_plugins.dollarmath import dollarmath_plugin
+from mdit_py_plugins.footnote import footnote_plugin
+
+MAX_MEGABYTES = 5  # more than War and Peace
+MAX_NESTING = 200  # a level of a list takes two
+MAX_WORDS = 1000  # of a passage that the models are shown
+PLAIN = ("", ".txt", ".text")
+CONVERTIBLE = (".docx", ".odt", ".rtf", ".epub", ".html", ".htm", ".xhtml", ".rst", ".ipynb", ".tex", ".org")
+
+WIKI_HEADING = re.compile(r"^(={2,6}) *(.+?) *\1 *$")
+REFERENCES = re.compile(
+    r"(\d+\.? )?(references|bibliography|works cited|further reading|external links|see also|footnotes|citations):?",
+    re.I,
+)
+MAYBE_REFERENCES = re.compile(r"notes|sources|links|literature", re.I)  # a recipe has notes, and a river sources
+CITATION = re.compile(r"\(\d{4}\w?\)|\bISBN\b|\bdoi\b|https?://|\bpp?\. ?\d|, \d{4}\.")
+SENTENCE_END = re.compile(r"[.!?:…。][\"'”’)\]*_]{0,4}$")
+HTML_PICTURE = re.compile(r"<(?:img|figure|picture|video|svg)\b", re.I)
+BOOK_STARTS = re.compile(r"\*+ ?START OF (?:THE|THIS) PROJECT GUTENBERG", re.I)
+BOOK_ENDS = re.compile(r"(?:\*+ ?)?END OF (?:THE |THIS )?PROJECT GUTENBERG", re.I)
+PICTURE_LINE = re.compile(r"(?P<indent>[ \t>]*)!\[(?P<alt>(?:\\.|[^\\\]])*)\]\((?P<address>[^\n]+?)\)[ \t]*")
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    heading: str
+    line: int  # the source's line that it ends on, from 0
+    indent: str  # inside a list or a quotation, what a line that continues it begins with
+    position: int  # words of prose before it
+    plain: float  # the share of it that is neither code, links nor numbers
+    pictured: bool = False  # the writer's own picture is next to it
+    marker: str | None = None  # for a place that the writer marked: the words there, if any
+    twin: int = 0  # how many earlier passages have the same key
+
+    @property
+    def key(self) -> str:
+        """What it is known by from one run to the next."""
+        return self.text if self.marker is None else f"[picture: {self.marker}] {self.text}"
+
+
+@dataclass(frozen=True)
+class OurLine:
+    """A picture line that an earlier run wrote, and that is in the article itself now."""
+
+    line: int
+    indent: str
+    alt: str
+    file: str
+
+
+def parser(plain_text: bool) -> MarkdownIt:
+    markdown = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING}).enable(["table", "strikethrough"])
+    markdown.use(footnote_plugin).use(dollarmath_plugin, allow_space=False, allow_digits=False).disable("math_block")
+    # In plain text an indent begins a paragraph, and "<" is only a character.
+    return markdown.disable(["code", "html_block", "html_inline", "math_inline"]) if plain_text else markdown
+
+
+def words(inline: Token, with_code: bool = True) -> str:
+    pieces = []
+    for child in inline.children or []:
+        is_code = child.type == "code_inline" and not child.content.startswith(("{", "$$", "\\", "![[", "<"))
+        if child.type == "text" or (is_code and with_code):
+            pieces.append(child.content)
+        elif child.type.endswith("break"):
+            pieces.append(" ")
+    return " ".join(unicodedata.normalize("NFC", "".join(pieces)).split())
+
+
+def read_source(path: Path) -> str:
+    path.stat()
+    suffix, name, converted = path.suffix.lower(), shlex.quote(str(path)), shlex.quote(str(path.with_suffix(".md")))
+    if suffix == ".pdf":
+        raise Refusal(f"{path}: not Markdown or plain text; convert it with: pdftotext {name}")
+    if suffix in CONVERTIBLE:
+        raise Refusal(f"{path}: not Markdown or plain text; convert it with: pandoc {name} -t gfm -o {converted}")
+    return read_text(path, MAX_MEGABYTES)
+
+
+class Article:
+    def __init__(self, source: str, path: Path, our_files: Collection[str] = ()) -> None:
+        """Lines that show one of `our_files` are ours to replace, and are not read as part of the article."""
+        self.path, plain_text = path, path.suffix.lower() in PLAIN
+        self.lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", source)  # with their ends
+        bare = [line.rstrip("\r\n") for line in self.lines]
+        self.ours: list[OurLine] = []
+        for i, line in enumerate(bare if our_files else []):
+            found = PICTURE_LINE.fullmatch(line)
+            if found and (file := unquote(found["address"]).rpartition("/")[2]) in our_files:
+                self.ours.append(OurLine(i, found["indent"], re.sub(r"\\(\W|_)", r"\1", found["alt"]), file))
+                bare[i] = found["indent"]
+        self.text = re.sub(r"(?m)^(#+)\xa0", r"\1 ", "\n".join(bare))  # a no-break space would unmake a heading
+
+        masked = Scanner(self.text).scan()
+        if masked.unclosed is not None:
+            say(f"{path}, line {masked.unclosed + 1}: a comment opens here and never closes, so the rest is left out")
+        self.markdown, self.markers = parser(plain_text), masked.markers
+        # `body` is what is parsed and shown. `origin` has the source's line number for each of its lines.
+        self.body, self.origin = masked.lines, masked.origin
+        if plain_text:
+            self.read_as_plain_text()
+        self.env: dict[str, object] = {}
+        self.tokens = self.markdown.parse("\n".join(self.body), self.env)
+        if deep := next((token.map for token in self.tokens if token.level >= MAX_NESTING - 1 and token.map), None):
+            raise Refusal(
+                f"{path}, line {self.origin[deep[0]] + 1}: nested deeper than the limit of {MAX_NESTING // 2 - 1}"
+            )
+
+        self.titled = len(self.tokens) > 0 and self.tokens[0].tag == "h1"
+        declared = re.search(
+            r"""(?im)^ {0,2}"?title"? *[:=] *(?:"([^"\n]+)"|'([^'\n]+)'|([^#\n|>]+))""", masked.front_matter
+        )
+        self.own_title = (
+            words(self.tokens[1]) if self.titled else "".join(declared.groups("")).strip() if declared else ""
+        )
+        self.title = self.own_title or re.sub(r"[-_]+", " ", path.stem)
+
+    def read_as_plain_text(self) -> None:
+        """It has a title line, == headings ==, and paragraphs that are either wrapped or a line each."""
+        lines = [WIKI_HEADING.sub(lambda found: f"{'#' * len(found[1])} {found[2]}", line) for line in self.body]
+        first = next((i for i, line in enumerate(lines) if line), 0)
+        ends_paragraph, tokens = set[int](), list[Token]()
+        self.markdown.block.parse("\n".join(lines), self.markdown, {}, tokens)
+        for token in tokens:
+            if token.type == "paragraph_open" and token.map and token.level == 0:
+                block = range(*token.map)
+                ended = [bool(SENTENCE_END.search(lines[i].rstrip()[-5:])) for i in block]
+                if all(ended) or max(len(lines[i]) for i in block) > 120:
+                    ends_paragraph |= {i for i, end in zip(block, ended, strict=True) if end or len(lines[i]) < 60}
+                    block = block[:1]
+                alone = lines[block[0]].strip() if len(block) == 1 else ""
+                if REFERENCES.fullmatch(alone):
+                    lines[block[0]] = f"## {alone}"
+                elif block[0] == first and 0 < len(alone) < 80 and not ended[0] and not BOOK_STARTS.match(alone):
+                    lines[block[0]] = f"# {alone}"
+        self.origin = [line for i, line in enumerate(self.origin) for _ in range(1 + (i in ends_paragraph))]
+        self.body = [part for i, line in enumerate(lines) for part in ([line, ""] if i in ends_paragraph else [line])]
+
+    def passages(self) -> list[Passage]:
+        """The paragraphs of prose. Code, tables and raw HTML are other kinds of token, and never get here."""
+        start = next((i for i, line in enumerate(self.body) if BOOK_STARTS.match(line)), -1)
+        end = next((i for i, line in enumerate(self.body) if i > start and BOOK_ENDS.match(line)), len(self.body))
+        found: list[Passage] = []
+        headings: list[tuple[str, str]] = []  # (tag, text), outermost first
+        position, after_picture = 0, False
+        for token, inline in zip(self.tokens, [*self.tokens[1:], Token("", "", 0)], strict=False):
+            if token.type == "footnote_block_open":
+                break
+            if token.type == "heading_open":
+                headings = [*(h for h in headings if h[0] < token.tag), (token.tag, words(inline))]
+            if token.type not in ("paragraph_open", "html_block") or not token.map or not start < token.map[0] < end:
+                continue
+            parts = [token] if token.type == "html_block" else inline.children or []
+            has_picture = any(p.type == "image" or ("html" in p.type and HTML_PICTURE.search(p.content)) for p in parts)
+            text, heading = ("" if token.type == "html_block" else words(inline)), headings[-1][1] if headings else ""
+            if has_picture and found:
+                found[-1] = replace(found[-1], pictured=True)
+            cited = MAYBE_REFERENCES.fullmatch(heading) and (token.level or CITATION.search(inline.content))
+            listed = cited or re.match(r"\[\d+\]", text) or any(REFERENCES.fullmatch(h) for _, h in headings)
+            if text and not listed and (plain := prose_share(inline, text, nested=token.level > 0)):
+                marks = re.match(r"(?:[ \t>]|[-+*](?=\s)|\d+[.)](?=\s))*", self.body[token.map[0]])
+                indent = re.sub(r"[^\t>]", " ", marks.group()) if marks and token.level else ""
+                line, heading = self.origin[token.map[1] - 1], "" if heading == self.title else heading
+                shown = " ".join(text.split()[:MAX_WORDS])[: 20 * MAX_WORDS]
+                found.append(Passage(shown, heading, line, indent, position, plain, has_picture or after_picture))
+                position += len(text.split())
+            after_picture = has_picture
+        return numbered(found)
+
+    def marked(self, passages: list[Passage]) -> list[Passage]:
+        """The places that the writer marked. Each is about the passage that it is in or follows, else the first."""
+        blocks = [
+            token.map for token in self.tokens if token.map and token.type in ("inline", "table_open", "html_block")
+        ]
+        spans = sorted((self.origin[start], self.origin[end - 1]) for start, end in blocks)
+        ends, found = [passage.line for passage in passages], []
+        for marker in self.markers:
+            around = spans[: bisect_right(spans, (marker.line, len(self.lines)))][-1:]
+            line = max([marker.line, *(end for _, end in around)])  # a picture does not break into a paragraph
+            about = passages[max(0, bisect_right(ends, line) - 1)] if passages else Passage("", "", 0, "", 0, 1)
+            indent = about.indent if about.line == line else re.split(r"[^ \t>]", self.lines[line])[0]
+            if about.text or marker.words:
+                found.append(replace(about, line=line, indent=indent, marker=marker.words))
+        return numbered(found)
+
+    def with_pictures(self, added: list[tuple[Passage, str]], replaced: dict[OurLine, str]) -> str:
+        """The source, with each added line after its passage. Lines of ours that are not `replaced` are taken out."""
+        lines = list(self.lines)
+        usual_end = lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
+        after = defaultdict(list)
+        for passage, picture in added:
+            after[passage.line].append((passage.indent, picture))
+        for i, pictures in after.items():
+            text = lines[i].rstrip("\r\n")
+            end = lines[i][len(text) :] or usual_end
+            # A blank line makes the picture a paragraph of its own. In a list it would space out every item.
+            new = "".join(end + (indent or end) + picture for indent, picture in pictures)
+            lines[i] = text + new + lines[i][len(text) :]
+        for ours in self.ours:
+            i = ours.line
+            end = lines[i][len(lines[i].rstrip("\r\n")) :]
+            lines[i] = ours.indent + replaced[ours] + end if ours in replaced else ""
+            next_is_blank = not "".join(self.lines[i + 1 : i + 2]).strip()
+            if ours not in replaced and i and not ours.indent and not self.lines[i - 1].strip() and next_is_blank:
+                lines[i - 1] = ""
+        text = "".join(lines)
+        return text if self.lines[-1].endswith(("\r", "\n")) else text.rstrip("\r\n")
+
+
+def numbered(passages: list[Passage]) -> list[Passage]:
+    seen, found = Counter[str](), []
+    for passage in passages:
+        found.append(replace(passage, twin=seen[passage.key]))
+        seen[passage.key] += 1
+    return found
+
+
+def prose_share(inline: Token, text: str, nested: bool) -> float:
+    """How much of a paragraph is ordinary words; 0 if it is not prose at all."""
+    children = inline.children or []
+    linked = sum(len(b.content) for a, b in zip(children, children[1:], strict=False) if a.type == "link_open")
+    letters = len(re.sub(r"[^\w ]|[\d_]", "", words(inline, with_code=False)))
+    share = (letters - linked) / len(text)
+    long_enough = len(text.split()) >= 12 or (SENTENCE_END.search(text[-5:]) and not nested)
+    return share if long_enough and share > 0.3 and not text.startswith(("$$", "{{", "{%", "|")) else 0
