@@ -124,7 +124,7 @@ def from_shards(options: Options, dropped: Dropped) -> Split:
             return wit.with_pictures(entries, client, options.out.with_suffix(".images"), dropped)
         return (entry.row for entry in entries)
 
-    entries = wit.entries(options.source, dropped)
+    entries: Iterable[wit.Entry] = wit.entries(options.source, dropped)
     if not options.hold_out:  # sampling first saves look-ups
         return as_rows(drawable(wit.sampled(entries, options.fraction, options.seed, dropped))), None
     entries = list(drawable(entries))

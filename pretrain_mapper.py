@@ -20,6 +20,7 @@ from pathlib import Path
 from mindseye.console import batches, say
 from mindseye.formats.arrays import Features
 from mindseye.formats.records import Pretrained
+from mindseye.formats.rows import Row
 from mindseye.models.hardware import Hardware
 from mindseye.models.presets import Schedule
 from mindseye.models.sources import must_match
@@ -151,9 +152,9 @@ def nats_a_token(writer: Writer, examples: list[Example], features: Features, ba
 
 
 @torch.no_grad()
-def caption(writer: Writer, example: Example, features: Features) -> str:
-    """What the LM says of a picture, taking the likeliest token each time."""
-    decoder = Decoder(writer, [example.context], torch.tensor(features[[example.row]], device=writer.lm.device))
+def caption(writer: Writer, v: Tensor) -> str:
+    """What the LM says of one picture, (1, clip_width), taking the likeliest token each time."""
+    decoder = Decoder(writer, writer.contexts([Row("", text="")], MAX_TOKENS), v.to(writer.lm.device))
     tokens: list[int] = []
     while len(tokens) < 24 and writer.tokenizer.eos_token_id not in tokens:
         token = decoder.logits.argmax(-1)
@@ -190,8 +191,8 @@ def main(options: Options, stage: Stage) -> None:
     record = Pretrained(val_loss=loss, val_loss_shuffled=loss_shuffled, curves=steps.curves(), models={"clip": clip})
     stage.save(record, visual.save)
 
-    for example in examples[:: 1 + len(examples) // SHOWN]:
-        say(f'"{caption(writer, example, val)}"   for the picture of   "{val.rows[example.row].references[0]}"')
+    for i in range(0, len(val.rows), 1 + len(val.rows) // SHOWN):
+        say(f'"{caption(writer, torch.tensor(val[[i]]))}"   for the picture of   "{val.rows[i].references[0]}"')
     say(f"{options.out}: val_loss {loss:.3f}, val_loss_shuffled {loss_shuffled:.3f}")
 
 

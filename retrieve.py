@@ -6,7 +6,7 @@ CLIP has two encoders, trained so that a photograph and its caption point the sa
 
 CLIP reads only 77 tokens. A longer text is asked in three ways at once (`pooled` in mindseye/networks/clip.py):
 
-    CLIP(text) = CLIP(title) + CLIP(the text, as far as it reads) + the mean of CLIP(each sentence)
+    CLIP(text) = CLIP("A photo of TITLE") + CLIP(the text, as far as it reads) + 2 * the mean of CLIP(each sentence)
 
 Some photographs are near to almost every text. With --once each is given away only once, so that the similarities
 add up to the most; such a photograph then goes to the one row that needs it.

@@ -231,14 +231,14 @@ def from_gill(
 def run_name(options: Options, stage: Stage, own_prompts: int, rows: int) -> str:
     """What the report calls this run: all that sets it apart from the plain method."""
     parts = [options.method, Path(stage.models["llm"].name).name if "llm" in stage.models else ""]
-    if options.instruction or options.prompt != 1:
+    if options.method == "zero-shot":
         parts.append(f'"{options.instruction}"' if options.instruction else f"prompt {options.prompt}")
     if options.prompts:
         given = f"prompts from {options.prompts.name}"
         parts = [given] if own_prompts == rows else [*parts, f"{own_prompts} {given}"]
     if options.draw and (options.best_of or 1) > 1:
         parts.append(f"best of {options.best_of}")
-    return ", ".join(filter(None, [*parts, options.style, options.gill and options.gill.name]))
+    return ", ".join(filter(None, [*parts, options.style, options.gill.name if options.gill else ""]))
 
 
 @staged(writes="folder")

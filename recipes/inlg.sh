@@ -9,13 +9,27 @@
 #
 # TRAIN, TEST        the task's published files. FRACTION (0.01) of TRAIN is used
 # CAPTIONS, IMAGES   captioned photographs for the mapper, in the format CAPTION_SET: coco, or vist for commongen
-# DRAW, ENCODE, PRETRAIN, TUNE, SCORE   more flags for render, features, pretrain_mapper, finetune and metrics
+# PHOTOS             a folder of photographs to find each context's picture in, instead of drawing it
+# ALSO               more scores. Default for paper: mauve (pip install ".[mauve]"), and meteor where Java is installed
+# LAUNCH             how to start the stages that share out rows, such as "torchrun --nproc-per-node 6"
+# DRAW, ENCODE, PRETRAIN, TUNE, SCORE   more flags for render (or retrieve), features, pretrain_mapper, finetune and metrics
 set -euo pipefail
 TASK=${1:?usage: recipes/inlg.sh activitynet|rocstories|commongen}
 ROOT=$(dirname "$0")/..
 MODELS=${MODELS:-pocket} SEEDS=${SEEDS:-41} OUT=${OUT:-out/$TASK}
 [ -x "$ROOT/.venv/bin/python" ] && PATH=$ROOT/.venv/bin:$PATH
 stage() { echo "+ python $*"; python "$ROOT/$1" "${@:2}"; }
+shared() { echo "+ ${LAUNCH:-python} $*"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}"; }
+
+if [ "$MODELS" = paper ] && [ -z "${ALSO+given}" ]; then
+  ALSO=""
+  if python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("mauve"))'; then
+    ALSO=mauve
+  else
+    echo 'MAUVE is left out. Its library is GPL-3, so it is installed apart: pip install ".[mauve]"'
+  fi
+  if java -version > /dev/null 2>&1; then ALSO="$ALSO meteor"; else echo "METEOR is left out: it needs Java"; fi
+fi
 
 # 1. Rows.
 DATA=$OUT/data
@@ -31,15 +45,20 @@ else
 fi
 
 # 2. The mapper learns to see, by captioning.
-stage features.py "$DATA/captions.jsonl" --out "$OUT/captions.npy" ${ENCODE:-}
-stage features.py "$CAPTIONS_VAL" --out "$OUT/captions_val.npy" ${ENCODE:-}
+shared features.py "$DATA/captions.jsonl" --out "$OUT/captions.npy" ${ENCODE:-}
+shared features.py "$CAPTIONS_VAL" --out "$OUT/captions_val.npy" ${ENCODE:-}
 stage pretrain_mapper.py "$DATA/captions.jsonl" --features "$OUT/captions.npy" --task "$TASK" \
   --val "$CAPTIONS_VAL" --val-features "$OUT/captions_val.npy" --out "$OUT/mapper.pt" ${PRETRAIN:-}
 
 # 3. Imagine each context.
 imagine() {
-  stage render.py "$DATA/$1.jsonl" --out "$OUT/$1.pictures" ${DRAW:-}
-  stage features.py "$OUT/$1.pictures" --out "$OUT/$1.npy" ${ENCODE:-}
+  if [ -n "${PHOTOS:-}" ]; then
+    shared retrieve.py "$DATA/$1.jsonl" --photos "$PHOTOS" --out "$OUT/$1.found" ${DRAW:-}
+    shared features.py "$OUT/$1.found" --out "$OUT/$1.npy" ${ENCODE:-}
+    return
+  fi
+  shared render.py "$DATA/$1.jsonl" --out "$OUT/$1.pictures" ${DRAW:-}
+  shared features.py "$OUT/$1.pictures" --out "$OUT/$1.npy" ${ENCODE:-}
 }
 imagine test
 
@@ -61,8 +80,8 @@ for SEED in $SEEDS; do
     esac
     NAME=$OUT/$RUN-$SEED
     stage finetune.py "$DATA/$ROWS.jsonl" --task "$TASK" ${SEES[@]+"${SEES[@]}"} --seed "$SEED" --out "$NAME" ${TUNE:-}
-    stage generate.py "$DATA/test.jsonl" --model "$NAME" ${LOOKS[@]+"${LOOKS[@]}"} --out "$NAME.jsonl"
-    stage metrics.py "$NAME.jsonl" --rows "$DATA/test.jsonl" --out "$NAME.scores.json" ${SCORE:-}
+    shared generate.py "$DATA/test.jsonl" --model "$NAME" ${LOOKS[@]+"${LOOKS[@]}"} --out "$NAME.jsonl"
+    shared metrics.py "$NAME.jsonl" --rows "$DATA/test.jsonl" --out "$NAME.scores.json" ${ALSO:+--also $ALSO} ${SCORE:-}
     SCORES+=("$NAME.scores.json")
   done
 done

@@ -2,22 +2,28 @@
 # Long text -> picture (Mitra et al.), from WIT's shards to Table 1. Run it again and it does only what is missing.
 #
 #   recipes/wit.sh                      pocket models and data
+#   PHOTOS=photos/ DATA=rows/ recipes/wit.sh       find each picture among photographs instead of drawing it
 #
 #   MODELS=paper WIT=shards/ CONTACT=you@example.org GILL=pretrained_ckpt.pth.tar recipes/wit.sh
 #
 # WIT       the folder of wit_v1.{train,val,test}.all-*.tsv.gz; or DATA, a folder with train, val and test.jsonl
 # GILL      GILL's released checkpoint. Without it, a GILL is first trained here on captions alone
-# LLMS      GILL's own LM, then any others to train from scratch. Default: the set's; for paper, OPT and Vicuna
+# LLMS      GILL's own LM, then any others to train from scratch. Default: the preset's; for paper, OPT and Vicuna
+# PROMPTS   which of the paper's three instructions to compare. Default: 1; with PHOTOS, "1 2 3"
+# VICUNA_TOKENS   512 gives the paper's cut, for a model named Vicuna alone. Default: no such cut
 # EXTRAS    our rows beside the paper's. Default: truncate title scene best-of-4; for paper, none
+# PHOTOS    a folder to retrieve from. Only test.jsonl is needed; GILL writes no prompt to ask with, and is left out
 # LAUNCH    how to start the stages that share out work, such as "torchrun --nproc-per-node 6"
-# PREPARE, ENCODE, TUNE, DRAW, SCORE   more flags for prepare, features, wit_finetune, wit_images and metrics
+# PREPARE, ENCODE, TUNE, DRAW, FIND, SCORE   more flags for prepare, features, wit_finetune, wit_images, retrieve, metrics
 set -euo pipefail
 ROOT=$(dirname "$0")/..
 MODELS=${MODELS:-pocket} OUT=${OUT:-out/wit}
-case $MODELS in
-  paper) : "${LLMS:=facebook/opt-6.7b lmsys/vicuna-7b-v1.5}" "${EXTRAS=}" "${GILL:?the released checkpoint}" ;;
-  *) : "${LLMS:=default}" "${EXTRAS=truncate title scene best-of-4}" ;;
-esac
+[ -n "${PHOTOS:-}" ] && : "${PROMPTS:=1 2 3}" "${EXTRAS=truncate title scene}"
+if [ "$MODELS" = paper ]; then
+  : "${LLMS:=facebook/opt-6.7b lmsys/vicuna-7b-v1.5}" "${EXTRAS=}"
+  [ -n "${PHOTOS:-}" ] || : "${GILL:?the released checkpoint}"
+fi
+: "${LLMS:=default}" "${PROMPTS:=1}" "${EXTRAS=truncate title scene best-of-4}"
 [ -x "$ROOT/.venv/bin/python" ] && PATH=$ROOT/.venv/bin:$PATH
 stage() { echo "+ python $*"; python "$ROOT/$1" "${@:2}"; }
 shared() { echo "+ ${LAUNCH:-python} $*"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}"; }
@@ -25,7 +31,8 @@ shared() { echo "+ ${LAUNCH:-python} $*"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}";
 # 1. Rows. Only the test rows need their real pictures.
 if [ -n "${WIT:-}" ]; then
   DATA=$OUT/data
-  for SPLIT in train val test; do
+  [ -n "${PHOTOS:-}" ] && SPLITS=test || SPLITS="train val test"
+  for SPLIT in $SPLITS; do
     [ $SPLIT = test ] && PICTURES=--download || PICTURES=--no-download
     stage prepare.py wit "$WIT"/wit_v1.$SPLIT.all-*-of-*.tsv.gz $PICTURES --contact "${CONTACT:?}" --out "$DATA/$SPLIT.jsonl" ${PREPARE:-}
   done
@@ -34,35 +41,55 @@ elif [ -z "${DATA:-}" ]; then
   stage prepare.py pocket wit --out "$DATA"
 fi
 
-# 2. GILL's targets: what the renderer's text encoder makes of each human caption.
-for SPLIT in train val; do
-  stage features.py "$DATA/$SPLIT.jsonl" --captions --models "$MODELS" --out "$OUT/$SPLIT.npy" ${ENCODE:-}
-done
+# 2. A line of the table: get the test rows' pictures in one way, and score them against the real ones.
+SCORES=()
+score() {
+  shared metrics.py "$OUT/$1" --rows "$DATA/test.jsonl" --out "$OUT/$1.scores.json" ${SCORE:-}
+  SCORES+=("$OUT/$1.scores.json")
+}
+find_photos() {
+  shared retrieve.py "$DATA/test.jsonl" --photos "$PHOTOS" --models "$MODELS" --out "$OUT/$1.found" "${@:2}" ${FIND:-}
+  score "$1.found"
+}
+line() {
+  if [ -n "${PHOTOS:-}" ]; then
+    shared wit_images.py "$DATA/test.jsonl" --models "$MODELS" --no-draw --out "$OUT/$1.prompts" "${@:2}" ${DRAW:-}
+    find_photos "$1" --prompts "$OUT/$1.prompts/prompts.jsonl"
+  else
+    shared wit_images.py "$DATA/test.jsonl" --models "$MODELS" --out "$OUT/$1" "${@:2}" ${DRAW:-}
+    score "$1"
+  fi
+}
+
+# 3. GILL learns what the renderer's text encoder makes of each human caption. Training prints the token counts.
+if [ -z "${PHOTOS:-}" ]; then
+  for SPLIT in train val; do
+    shared features.py "$DATA/$SPLIT.jsonl" --captions --models "$MODELS" --out "$OUT/$SPLIT.npy" ${ENCODE:-}
+  done
+fi
 tune() {
   shared wit_finetune.py "$DATA/train.jsonl" --targets "$OUT/train.npy" --val "$DATA/val.jsonl" \
     --val-targets "$OUT/val.npy" --out "$OUT/$1.pt" "${@:2}" ${TUNE:-}
 }
 
-# 3. A line of the table: draw the test rows one way, and score the pictures against the real ones.
-SCORES=()
-line() {
-  shared wit_images.py "$DATA/test.jsonl" --models "$MODELS" --out "$OUT/$1" "${@:2}" ${DRAW:-}
-  stage metrics.py "$OUT/$1" --rows "$DATA/test.jsonl" --out "$OUT/$1.scores.json" ${SCORE:-}
-  SCORES+=("$OUT/$1.scores.json")
-}
-
+# 4. The lines.
 line caption --method caption
 START=first
 for LLM in $LLMS; do
-  NAME=$(basename "$LLM")
+  NAME=$(basename "$LLM") CUT=""
   [ "$LLM" = default ] && WITH="" || WITH=--llm=$LLM
-  line "zero-shot-$NAME" --method zero-shot $WITH
+  case $NAME in *[Vv]icuna*) CUT=${VICUNA_TOKENS:+--max-tokens=$VICUNA_TOKENS} ;; esac
+  for PROMPT in $PROMPTS; do
+    [ "$PROMPT" = 1 ] && FOLDER=zero-shot-$NAME || FOLDER=zero-shot-$NAME-prompt-$PROMPT
+    line "$FOLDER" --method zero-shot --prompt "$PROMPT" $WITH
+  done
+  [ -n "${PHOTOS:-}" ] && continue
   if [ $START = first ]; then
     [ -n "${GILL:-}" ] || { tune on-captions --captions-alone $WITH; GILL=$OUT/on-captions.pt; }
     line gill --method gill --gill "$GILL" $WITH
-    tune "on-paragraphs-$NAME" --gill "$GILL" $WITH
+    tune "on-paragraphs-$NAME" --gill "$GILL" $WITH $CUT
   else
-    tune "on-paragraphs-$NAME" $WITH
+    tune "on-paragraphs-$NAME" $WITH $CUT
   fi
   START=scratch
   line "gill-tuned-$NAME" --method gill --gill "$OUT/on-paragraphs-$NAME.pt"
@@ -73,4 +100,5 @@ for EXTRA in $EXTRAS; do
     *) line "$EXTRA" --method "$EXTRA" $WITH ;;
   esac
 done
+[ -z "${PHOTOS:-}" ] || find_photos pooled
 stage report.py "${SCORES[@]}" --out "$OUT/report.html"

@@ -2,11 +2,13 @@ import functools
 import importlib
 import json
 import os
+import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
 
-from mindseye import cli
+from mindseye.stage import cli
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from hypothesis import settings
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
+HARD = ROOT / "tests/data/hard"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -55,14 +58,46 @@ def model(tmp_path_factory):
 def run(command):
     """A stage's command line, in this process, to save the seconds that importing takes."""
     stage, *arguments = shlex.split(command)
-    if state := sys.modules.get("accelerate.state"):  # it keeps one precision for a whole process
-        state.AcceleratorState._reset_state(True)
-    script, argv = importlib.import_module(stage), sys.argv
-    sys.argv = [f"{stage}.py", *arguments]
+    argv, sys.argv = sys.argv, [f"{stage}.py", *arguments]
     try:
-        cli.run(script.Options, script.main)
+        if Path(f"{stage}.py").exists():  # a student's copy
+            runpy.run_path(str(Path(f"{stage}.py").resolve()), run_name="__main__")
+        else:
+            script = importlib.import_module(stage)
+            cli.run(script.Options, script.main)
     finally:
         sys.argv = argv
+
+
+def edit(path, old, new):
+    text = Path(path).read_text("utf-8")
+    assert old in text
+    Path(path).write_text(text.replace(old, new, 1), "utf-8")
+
+
+def edit_script(stage, old, new):
+    """From now on `run` runs a copy of the script, with this change."""
+    copy = Path(f"{stage}.py")
+    if not copy.exists():
+        copy.write_bytes((ROOT / copy).read_bytes())
+    edit(copy, old, new)
+    os.utime(copy, (1, 1))  # as if it had been saved before Python started
+
+
+def words(path):
+    """What a page shows."""
+    return " ".join(re.sub(r"<[^>]+>", " ", Path(path).read_text("utf-8")).split())
+
+
+def real_clip():
+    """OpenAI's, or the test is skipped with the reason."""
+    from mindseye.console import Refusal
+    from mindseye.models import sources
+
+    try:
+        return sources.find_clip("ViT-B-32")
+    except Refusal as refusal:
+        pytest.skip(str(refusal))
 
 
 def refused(command):

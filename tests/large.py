@@ -72,7 +72,7 @@ def language_models(configs, out):
     torch.save({"state_dict": released}, out / "pretrained_ckpt.pth.tar")
 
 
-def judges(configs, out):
+def scorers(configs, out):
     for name in ("ViT-B-32-quickgelu", "ViT-L-14-quickgelu"):
         settings = open_clip.get_model_config(name)
         settings["vision_cfg"]["layers"] = settings["text_cfg"]["layers"] = 1

@@ -1,13 +1,16 @@
 from pathlib import Path
 
-from mindseye import load, pictures, sources
-from mindseye.arrays import read_features
-from mindseye.rows import read_rows
+from mindseye.formats import pictures
+from mindseye.formats.arrays import read_features
+from mindseye.formats.rows import read_rows
+from mindseye.models import load, sources
+from mindseye.models.hardware import CPU
+from mindseye.networks.clip import Clip
 
 import numpy as np
 import pytest
 import torch
-from conftest import interrupt, photograph, refused, run, spy, stored, write_rows
+from conftest import HARD, interrupt, photograph, refused, run, spy, stored, write_rows
 from PIL import Image
 
 
@@ -31,6 +34,26 @@ def test_pictures_are_read_as_a_viewer_shows_them():
         assert np.array_equal(pictures.open_picture(path), shown), path
 
 
+@pytest.mark.parametrize(("odd", "plain"), [("dpi-as-text.jpg", "turned.jpg"), ("float.tif", "8bit.tif"), ("profile.png", "plain.png")])
+def test_odd_metadata_and_depths_read_like_their_plain_twins(odd, plain):
+    a, b = (np.array(pictures.open_picture(HARD / "pictures" / name)).astype(int) for name in (odd, plain))
+    assert a.shape == b.shape and np.abs(a - b).max() <= 1 and a.std() > 10
+
+
+def test_32_bit_integers_are_scaled():
+    ramp = np.arange(256).reshape(16, 16)
+    Image.fromarray((ramp * 257).astype(np.int32)).save("deep.tif")
+    assert np.array_equal(np.array(pictures.open_picture(Path("deep.tif")))[..., 0], ramp)
+
+
+def test_features_are_clips_own_and_not_normalised(encode, model):
+    run(f"{encode} --out f.npy")
+    clip = Clip(str(model("clip")))
+    with torch.no_grad():
+        expected = clip.model.encode_image(clip.preprocess(Image.open("2.png"))[None])[0]
+    np.testing.assert_allclose(np.load("f.npy")[2], expected, atol=1e-5)
+
+
 def test_too_many_pixels_are_refused_before_decoding(monkeypatch):
     monkeypatch.setattr(pictures, "MAX_PIXELS", 100)
     with pytest.raises(pictures.Unreadable, match="limit of 100 pixels"):
@@ -42,7 +65,7 @@ def test_an_unreadable_picture_is_named_and_rows_stay_aligned(encode, capsys):
     Path("1.png").write_bytes(Path("1.png").read_bytes()[:200])
     Path("2.png").unlink()
     run(f"{encode} --out some.npy")
-    assert "1.png: not a picture" in capsys.readouterr().out and list(stored("some.npy.json")["left_out"]) == ["2", "3"]
+    assert "1.png: cut short or damaged" in capsys.readouterr().out and list(stored("some.npy.json")["left_out"]) == ["2", "3"]
     features = read_features(Path("some.npy"), read_rows(Path("rows.jsonl"))[::-1], Path("rows.jsonl"))
     assert [row.id for row in features.rows] == ["5", "4", "1"]
     np.testing.assert_allclose(features[[0, 1, 2]], np.load("all.npy")[[4, 3, 0]], atol=1e-5)
@@ -50,12 +73,10 @@ def test_an_unreadable_picture_is_named_and_rows_stay_aligned(encode, capsys):
 
 def test_it_resumes_and_then_encodes_only_what_changed(encode, monkeypatch):
     run(f"{encode} --out unbroken.npy")
-    interrupt(monkeypatch, load.Clip, "pixels", 3)
+    interrupt(monkeypatch, Clip, "pixels", 3)
     with pytest.raises(SystemExit):
         run(f"{encode} --out f.npy")
     assert not Path("f.npy").exists()
-    with next(Path().glob(".f.npy.*.part")).open("ab") as file:
-        file.write(b"half a line")
     calls = spy(monkeypatch, pictures.Image, "open")
     run(f"{encode} --out f.npy")
     assert len(calls) == 3 and np.array_equal(np.load("f.npy"), np.load("unbroken.npy"))
@@ -80,7 +101,7 @@ def test_caption_targets_are_what_the_pipeline_would_use(model, name):
     name = name if ":" in name else str(model(name))
     write_rows("rows.jsonl", [{"text": "x", "references": [caption]} for caption in ("a dog", "a cat " * 50)])
     run(f"features rows.jsonl --captions --renderer {name} --out t.npy")
-    pipeline = load.renderer(sources.find_renderer(name), torch.device("cpu"), torch.float32)
+    pipeline = load.pipeline(sources.find_renderer(name), CPU)
     with torch.no_grad():
         expected, _ = pipeline.encode_prompt(["a dog", "a cat " * 50], "cpu", 1, False)
     np.testing.assert_allclose(np.load("t.npy", mmap_mode="r"), expected, atol=3e-3)

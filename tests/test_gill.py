@@ -1,11 +1,16 @@
+from dataclasses import replace
 from pathlib import Path
 
 import wit_finetune
 import wit_images
-from mindseye import gill, load, sources, training
+from mindseye.models import checkpoints, load, presets, sources
+from mindseye.models.hardware import CPU
+from mindseye.networks import gill
+from mindseye.stage.steps import Step
 
 import parity
 import pytest
+import tiny
 import torch
 import transformers
 from conftest import interrupt, pictures, refused, run, same_pictures, spy, stored, write_rows
@@ -20,11 +25,12 @@ ROWS = [
 
 
 def frozen(folder):
-    return load.pretrained(sources.find(str(folder), "--llm"), "AutoModel", torch.device("cpu")).requires_grad_(False)
+    return load.llm_body(sources.find(folder), CPU)
 
 
 @pytest.fixture
-def tune(model):
+def tune(model, monkeypatch):
+    monkeypatch.setitem(presets.PRESETS, "pocket", replace(presets.POCKET, gill_width=64))
     write_rows("rows.jsonl", ROWS)
     run(f"features rows.jsonl --captions --models pocket --renderer {model('sd')} --out t.npy")
     return f"wit_finetune rows.jsonl --targets t.npy --val rows.jsonl --val-targets t.npy --llm {model('llama')} --precision float32 --warmup 0"
@@ -46,17 +52,17 @@ def test_parity_with_the_original(prefix):
         "num_attention_heads": 4,
     }
     lm = transformers.OPTModel(transformers.OPTConfig(vocab_size=50274, max_position_embeddings=128, **sizes)).eval()
-    load.fill(
+    checkpoints.fill(
         lm, tensors | {"model.lm.model.decoder.embed_tokens.weight": tensors[gill.IMG_KEY]}, Path(), "model.lm.model."
     )
     tensors[gill.IMG_KEY] = tensors[gill.IMG_KEY][-8:].clone()
     torch.save({"state_dict": {prefix + key: value for key, value in tensors.items()}}, "released.pth.tar")
-    model, _ = gill.read(Path("released.pth.tar"))
+    model = gill.GILL.read("released.pth.tar")
 
     texts = [ids[: n - 8].tolist() for ids, n in zip(v["input_ids"], v["caption_len"], strict=True)]
     for g in (
         gill.img_hidden(lm, model.img, texts),
-        wit_finetune.img_hidden(lm, model.img, wit_finetune.read(lm, texts)),
+        gill.img_hidden_after(lm, model.img, gill.read_paragraphs(lm, texts)),
     ):
         close(g, v["img_hidden"])
         close(model(g)[..., ::16], v["mapper_out_strided"])
@@ -75,31 +81,31 @@ def test_two_passes_give_the_states_and_gradients_of_one(model, family):
     plain = outcome(torch.cat([gill.img_hidden(lm, net.img, [text]) for text in TEXTS]))
     assert plain[1][0].abs().sum(1).all()  # each of the eight rows
     torch.testing.assert_close(outcome(gill.img_hidden(lm, net.img, TEXTS)), plain, atol=1e-5, rtol=1e-4)
-    pasts = wit_finetune.read(lm, TEXTS)
+    pasts = gill.read_paragraphs(lm, TEXTS)
     for _ in range(2):  # using the kept keys and values does not use them up
-        torch.testing.assert_close(outcome(wit_finetune.img_hidden(lm, net.img, pasts)), plain, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(outcome(gill.img_hidden_after(lm, net.img, pasts)), plain, atol=1e-5, rtol=1e-4)
 
 
 def test_long_text_is_cut_before_the_img_tokens(model):
     lm, tokenizer = frozen(model("opt")), load.tokenizer(sources.find(str(model("opt")), "--llm"))
     ids, cut = gill.tokenise(tokenizer, lm, ["x" * 5000, "x" * 2039, "y"], max_tokens=9999)
-    assert ([len(row) for row in ids], cut) == ([2040, 2040, 2], [True, False, False])
+    assert ([len(row) for row in ids], cut) == ([2040, 2040, 2], [2961, 0, 0])
+    assert gill.token_counts(ids, cut) == "2347.7 tokens a paragraph; 33.3% are cut, losing 2961.0 on average"
     assert gill.img_hidden(lm, torch.ones(8, 32), ids[:1]).shape == (1, 8, 32)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_learns_while_the_lm_stays_as_it_was(tune, model, family, monkeypatch):
     calls = spy(monkeypatch, wit_finetune, "train")
-    run(f"{tune} --llm {model(family)} --epochs 60 --rate 3e-3 --out g.pt")
-    lm, record = calls[0][0], stored("g.pt.json")
+    run(f"{tune} --llm {model(family)} --epochs 40 --rate 1e-2 --out g.pt")
+    lm, record = calls[0][1].lm, stored("g.pt.json")
     torch.testing.assert_close(lm.state_dict(), frozen(model(family)).state_dict(), atol=0, rtol=0)
     assert record["val_l2"] < record["val_l2_of_mean"]
     assert record["val_l2"] == pytest.approx(min(value for _, value in record["curves"]["val_l2"]))
 
-    reloaded, _ = gill.read(Path("g.pt"))
-    split = calls[0][2]
+    reloaded, split = gill.GILL.read("g.pt"), calls[0][1]
     l2 = wit_finetune.generation_l2(
-        reloaded(gill.img_hidden(lm, reloaded.img, split.texts)), split.targets[[0, 1, 2, 3, 4]]
+        reloaded(gill.img_hidden(lm, reloaded.img, split.texts)), torch.tensor(split.targets[[0, 1, 2, 3, 4]])
     )
     assert l2.mean().item() == pytest.approx(record["val_l2"], rel=1e-4)
     assert reloaded.img.norm(dim=1).tolist() == pytest.approx(
@@ -108,12 +114,12 @@ def test_it_learns_while_the_lm_stays_as_it_was(tune, model, family, monkeypatch
 
 
 def test_keeping_or_regrouping_the_paragraphs_changes_nothing(tune, monkeypatch):
-    calls = spy(monkeypatch, wit_finetune, "read")
+    calls = spy(monkeypatch, gill, "read_paragraphs")
     run(f"{tune} --epochs 3 --out kept.pt")
-    assert sum(len(texts) for _, texts in calls) == 1 + 5 + 5  # one token to measure by, then each split once
+    assert sum(len(texts) for _, texts in calls) == 3 + 5 + 5  # three short texts to probe the LM, then each split once
     monkeypatch.setattr(wit_finetune, "HELD_TOKENS", 30)
     run(f"{tune} --epochs 3 --cache-gb 0 --out read.pt")
-    assert sum(len(texts) for _, texts in calls) == 11 + 1 + 5 + 3 * 10  # and five to centre the new mapper on
+    assert sum(len(texts) for _, texts in calls) == 13 + 3 + 5 + 3 * 10  # and five to centre the new mapper on
     assert stored("kept.pt.json")["val_l2"] == pytest.approx(stored("read.pt.json")["val_l2"], rel=1e-5)
 
 
@@ -128,15 +134,41 @@ def test_an_interrupted_run_resumes_to_the_same_result(tune, monkeypatch):
     torch.testing.assert_close(weights("a.pt")[gill.IMG_KEY], weights("b.pt")[gill.IMG_KEY])
 
 
-def test_recall_counts_rows_whose_own_target_is_among_the_ten_nearest(monkeypatch):
+def test_recall_counts_rows_whose_own_target_is_among_the_ten_nearest():
     targets = torch.eye(20)[:, None] + 7
     guesses = torch.cat([targets[:15], 14 - targets[15:]])  # five point away from their own
-    monkeypatch.setattr(wit_finetune, "img_hidden", lambda lm, img, pasts: torch.stack(pasts))
     model = torch.nn.Identity()
     model.img = None
-    val = wit_finetune.Split([[1]] * 20, targets, dict(enumerate(guesses)))
-    figures = wit_finetune.validate(None, model, val, torch.full((1, 20), 7.0), wit_finetune.Accelerator(cpu=True))
+    val = wit_finetune.Split(None, [[1]] * 20, targets.numpy())
+    val.g = lambda img, rows: guesses[rows]
+    figures = wit_finetune.validate(model, val, torch.full((1, 20), 7.0))
     assert figures == {"val_l2": 0.5, "val_l2_of_mean": 1, "val_recall_at_10": 0.75}
+
+
+def test_the_rates_that_the_optimiser_gets(tune, monkeypatch):
+    rates, step = [], torch.optim.AdamW.step
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self, *a: rates.append([g["lr"] for g in self.param_groups]) or step(self, *a))
+    run(f"{tune} --epochs 4 --warmup 2 --rate 0.01 --out g.pt")
+    torch.testing.assert_close(torch.tensor(rates), torch.tensor([0.005, 0.01, 0.01, 0.005])[:, None] * torch.tensor([1, 0.01]))
+    assert wit_finetune.learning_rate(Step(9, 10, 0, 0, [], False), presets.PAPER.gill) == 3e-4
+
+
+@pytest.mark.parametrize("family", tiny.UNUSUAL)
+def test_other_kinds_of_llm_get_the_right_gradients_and_draw(tune, model, family, monkeypatch):
+    calls = spy(monkeypatch, wit_finetune, "backward")
+    run(f"{tune} --llm {model(family)} --epochs 1 --out g.pt")
+    net, split = calls[0][:2]
+    plain = torch.cat([gill.img_hidden(split.lm, net.img, [text]) for text in split.texts])
+    gradients = [torch.autograd.grad(g.sin().sum(), net.img)[0] for g in (plain, split.g(net.img, list(range(5))))]
+    assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[0].norm()
+    run("wit_images rows.jsonl --method gill --gill g.pt --steps 2 --out p")
+    assert len(pictures("p")) == 5
+
+
+def test_captions_alone_reads_the_captions(tune, monkeypatch):
+    calls = spy(monkeypatch, gill, "tokenise")
+    run(f"{tune} --epochs 1 --captions-alone --out g.pt")
+    assert calls[0][2] == [row["references"][0] for row in ROWS]
 
 
 def test_a_checkpoint_draws_with_its_own_models_and_refuses_others(tune, model, monkeypatch):
@@ -160,7 +192,7 @@ def test_a_checkpoint_draws_with_its_own_models_and_refuses_others(tune, model, 
 def test_the_released_layout_needs_only_the_mapper_and_the_eight_rows(tune, model):
     released = gill.GILL(32, 77, 32, width=16, layers=1).bfloat16().stored()
     released["state_dict"]["model.visual_fc.weight"] = torch.ones(3)
-    training.save(released, Path("gill.pth.tar"))
+    checkpoints.write(released, Path("gill.pth.tar"))
     draw = f"wit_images rows.jsonl --method gill --gill gill.pth.tar --renderer {model('sd')} --steps 2 --out p"
     run(f"{draw} --llm {model('opt')}")
     assert "T0" not in Path("p/index.jsonl").read_text()  # it was trained without titles
@@ -169,5 +201,5 @@ def test_the_released_layout_needs_only_the_mapper_and_the_eight_rows(tune, mode
     torch.testing.assert_close(weights("g.pt")[key], released["state_dict"][key].float())
     assert "is for an OPT" in refused(f"{draw} --llm {model('llama')}")
     del released["state_dict"][key]
-    training.save(released, Path("gill.pth.tar"))
+    checkpoints.write(released, Path("gill.pth.tar"))
     assert key in refused(f"{draw} --llm {model('opt')}")

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
@@ -6,19 +7,35 @@ import tomllib
 from mindseye.__main__ import STAGES
 
 import pytest
-from conftest import ROOT, run
+from conftest import ROOT
+
+
+LAYERS = ["console", "formats", "pocket", "models", "networks", "pages", "stage", "datasets", "articles"]
 
 
 def imported(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from ((start + alias.name).removeprefix("mindseye.").partition(".")[0] for alias in node.names)
+            yield from (start + alias.name for alias in node.names)
 
 
-def test_stages_meet_only_through_files():
+def packages(path):
+    return {name.removeprefix("mindseye.").partition(".")[0] for name in imported(path)}
+
+
+def test_stages_meet_only_through_files_and_no_lesson_needs_the_writers_tool():
     for path in [*ROOT.glob("*.py"), *ROOT.glob("mindseye/**/*.py")]:
-        assert not set(imported(path)) & set(STAGES), path
+        assert not packages(path) & set(STAGES), path
+    assert [path.name for path in ROOT.glob("*.py") if "articles" in packages(path)] == ["illustrate.py"]
+
+
+def test_imports_run_one_way():
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("mindseye/*/*.py")}
+    graph = {name: {part for used in imported(path) for part in (used, used.rpartition(".")[0])} & modules.keys() for name, path in modules.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
+    for path in modules.values():
+        assert not packages(path) & set(LAYERS[LAYERS.index(path.parent.name) + 1 :]), path
 
 
 def test_every_script_is_a_stage_and_ships_inside_the_package():
@@ -28,10 +45,9 @@ def test_every_script_is_a_stage_and_ships_inside_the_package():
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_help_shows_a_command_to_paste(stage, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        run(f"{stage} --help")
-    assert f"python {stage}.py" in capsys.readouterr().out
+def test_help_shows_a_command_to_paste_and_needs_no_torch(stage):
+    done = subprocess.run([sys.executable, "-X", "importtime", ROOT / f"{stage}.py", "--help"], capture_output=True, text=True, check=True)
+    assert f"python {stage}.py" in done.stdout and "--out" in done.stdout and " torch\n" not in done.stderr
 
 
 def test_stages_that_need_no_model_do_not_import_torch():

@@ -1,18 +1,21 @@
 import json
+import shutil
 from pathlib import Path
 
 import metrics
-from mindseye import judges, load, sources
+from mindseye.formats.treebank import treebank
+from mindseye.models import sources
+from mindseye.networks import corpus_scores, scorers
+from mindseye.networks.clip import Clip
 
 import numpy as np
 import pytest
 import torch
-from conftest import lines, photograph, refused, run, spy, stored, write_rows
+from conftest import HARD, lines, photograph, refused, run, spy, stored, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def test_worked_values():
     assert metrics.rep("a b a b a", 2) == 0.5 and metrics.rep("a A", 1) == 0 and metrics.rep("a b", 3) is None
     assert metrics.distinct(["a", "b", "a", "b", "a"], 2) == 2 / 5 and metrics.distinct("abab", 2) == 2 / 4
     assert metrics.coverage("Dogs ran in a category, jumping.", "dog cat jump ran") == 3 / 4
-    assert metrics.treebank("It isn't late. Go, now!") == "it is n't late go now"
+    assert treebank("It isn't late. Go, now!") == "it is n't late go now"
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=4), st.integers(1, 4))
@@ -37,12 +40,12 @@ def test_rep_is_the_share_of_ngrams_seen_before(words, n):
 
 def test_bleu_and_cider_match_the_reference_values(vectors):
     cases = [case["coco"] for case in vectors["cases"]]
-    pairs = [case["candidate_tokenised"] for case in cases], [case["references_tokenised"] for case in cases]
-    for name, key, expected in (
-        ("bleu_4", "bleu4", vectors["corpus"]["coco_bleu_1_to_4"][3]),
-        ("cider", "cider", vectors["corpus"]["coco_cider"]),
+    pairs = tuple(dict(enumerate(side)) for side in ([c["references_tokenised"] for c in cases], [[c["candidate_tokenised"]] for c in cases]))
+    for scorer, key, expected in (
+        (corpus_scores.bleu, "bleu4", vectors["corpus"]["coco_bleu_1_to_4"][3]),
+        (corpus_scores.cider, "cider", vectors["corpus"]["coco_cider"]),
     ):
-        corpus, each = metrics.coco_score(name, *pairs)
+        corpus, each = scorer(pairs)
         assert [corpus, *each] == pytest.approx([expected, *(case[key] for case in cases)], abs=1e-6)
 
 
@@ -68,7 +71,7 @@ def test_bertscore_matches_the_reference_values(vectors, name):
 @pytest.mark.download
 @pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", pytest.param("all-mpnet-base-v2", marks=pytest.mark.slow)])
 def test_sbert_and_rouge_match_the_reference_values(vectors, name):
-    states = judges.TextStates(sources.find(f"sentence-transformers/{name}", "--sbert"), CPU, for_bertscore=False)
+    states = scorers.SentenceEncoder(f"sentence-transformers/{name}")
     for case in vectors["cases"]:
         candidate, *references = states([case["candidate"], *case["references"]])
         cosines = [metrics.sbert_cosine(candidate, reference) for reference in references]
@@ -104,7 +107,7 @@ def test_lpips_equals_the_package():
     import lpips
 
     ours, theirs = (
-        judges.AlexNet(judges.find_alexnet("pocket:untrained-alexnet"), CPU),
+        scorers.AlexNet("pocket:untrained-alexnet"),
         lpips.LPIPS(pnet_rand=True, verbose=False),
     )
     theirs.net.load_state_dict(dict(zip(theirs.net.state_dict(), ours.layers.state_dict().values(), strict=True)))
@@ -136,7 +139,7 @@ def test_picture_scores_and_sharing_the_work_on_references(model, monkeypatch, c
         and len(scores["floor"]) == 5
     )
 
-    calls = spy(monkeypatch, load.Clip, "pictures")
+    calls = spy(monkeypatch, Clip, "pictures")
     run(f"metrics b {score} --out b.json")
     assert sum(len(batch) for _, batch in calls) == 4
     photograph("0.png", 9)
@@ -144,3 +147,67 @@ def test_picture_scores_and_sharing_the_work_on_references(model, monkeypatch, c
     assert stored("a.json")["rows"][0]["clip_sim"] < 0.999
     write_rows("rows.jsonl", [rows[0] | {"text": "other"}, *rows[1:]])
     assert "id '1' has another text" in refused(f"metrics a {score} --out a.json")
+
+
+def test_the_floor_pairs_each_output_with_another_row(model):
+    texts = ["red fox runs far away", "old oak tree stands alone", "one big blue whale sings"]
+    write_rows("rows.jsonl", [{"text": text, "references": [text]} for text in texts])
+    Path("texts.txt").write_text("\r\n".join(texts) + "\r\n")
+    run(f"metrics texts.txt --rows rows.jsonl --also coverage --bertscore {model('deberta')} --bertscore-layer 1 --out s.json")
+    scores, floor = (stored("s.json")[part] for part in ("scores", "floor"))
+    assert [scores[key] for key in ("coverage", "bleu_4", "cider", "bertscore")] == pytest.approx([1, 1, 10, 1], abs=1e-5)
+    assert [floor[key] for key in ("coverage", "bleu_4", "cider")] == pytest.approx([0, 0, 0], abs=1e-5) and floor["bertscore"] < 0.95
+
+
+def test_any_folder_of_pictures_named_by_row_id(model):
+    Path("theirs/deep").mkdir(parents=True)
+    write_rows("rows.jsonl", [{"id": f"r.{i}", "text": "x", "image": photograph(f"{i}.png", i)} for i in range(4)])
+    for i, name in enumerate(["r.0.png", "r.1.TIF", "deep/r.2.bmp"]):
+        photograph(f"theirs/{name}", i)
+    Path("theirs/r.3.txt").write_text("a sidecar")
+    run(f"metrics theirs --rows rows.jsonl --models pocket --only clip_sim lpips --clip {model('clip')} --out s.json")
+    found = stored("s.json")
+    assert found["scores"] == pytest.approx({"clip_sim": 1, "lpips": 0}, abs=1e-5) and list(found["left_out"]) == ["r.3"]
+    assert found["floor"]["clip_sim"] < 0.999 and found["floor"]["lpips"] > 0.01
+
+
+def test_texts_without_ids_need_as_many_rows():
+    message = refused(f"metrics {HARD}/scores/no-ids.texts.jsonl --rows {HARD}/scores/no-ids.rows.jsonl --out s.json")
+    assert "2 texts without ids" in message and "3 rows" in message
+
+
+def test_bleu_and_cider_on_several_sentences_are_cocos():
+    run(f"metrics {HARD}/scores/clitics.texts.jsonl --rows {HARD}/scores/clitics.rows.jsonl --only bleu_4 cider --out s.json")
+    assert stored("s.json")["scores"] == pytest.approx({"bleu_4": 0.7191, "cider": 6.5147}, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("java"), reason="COCO's tokeniser and METEOR need Java")
+def test_our_tokeniser_is_cocos_on_real_stories_and_meteor_runs(shared):
+    from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+    run(f"prepare rocstories {shared}/data/rocstories/ROCStories_val.csv --out rows.jsonl")
+    stories = [row["references"][0] for row in lines("rows.jsonl")]
+    theirs = PTBTokenizer().tokenize({i: [{"caption": story}] for i, story in enumerate(stories)})
+    same = sum(treebank(story) == theirs[i][0] for i, story in enumerate(stories))
+    print(f"{same} of {len(stories)} stories are tokenised alike")
+    assert same >= 0.995 * len(stories)
+
+    write_rows("rows.jsonl", [{"text": story, "references": [story]} for story in stories[:5]])
+    run("metrics rows.jsonl --rows rows.jsonl --only meteor --out s.json")
+    assert stored("s.json")["scores"]["meteor"] == 1 and stored("s.json")["floor"]["meteor"] < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_a_captioner_that_needs_a_chat_template():
+    from mindseye.console import Refusal
+
+    from skimage import data
+
+    try:
+        captioner = scorers.Captioner("HuggingFaceTB/SmolVLM-256M-Instruct")
+    except Refusal as refusal:
+        pytest.skip(str(refusal))
+    cat, cup = (caption.lower() for caption in captioner([Image.fromarray(data.chelsea()), Image.fromarray(data.coffee())]))
+    assert "cat" in cat and "cup" in cup and not any(caption.startswith("in this") for caption in (cat, cup))

@@ -2,8 +2,9 @@ import argparse
 import shutil
 from pathlib import Path
 
-from mindseye import load, ofa, ofa_pipeline, sources
-from mindseye.cli import Refusal
+from mindseye.console import Refusal
+from mindseye.models import checkpoints, load, sources
+from mindseye.networks import ofa, ofa_pipeline
 
 import parity
 import pytest
@@ -33,8 +34,8 @@ def save_vqgan(path, size="small"):
 @torch.no_grad()
 def logits(model, prompts, codes, steps, cached=False):
     ids = torch.cat([torch.zeros_like(codes[:, :1]), codes[:, : steps - 1] + ofa.FIRST_CODE], 1).long()
-    canvas = ofa.Canvas(model, prompts.long(), steps)
-    return torch.cat([canvas(part) for part in ids.split(1 if cached else steps, 1)], 1)
+    decoding = ofa.Decoding(model, prompts.long(), steps)
+    return torch.cat([decoding(part) for part in ids.split(1 if cached else steps, 1)], 1)
 
 
 def test_the_fill_rule():
@@ -113,10 +114,10 @@ def test_no_checkpoint_can_run_code():
             return shutil.copyfile, ("bad.pt", "copied")
 
     torch.save({"model": {}, "extra": Copies()}, "bad.pt")
-    assert load.checkpoint(Path("bad.pt"))["model"] == {} and not Path("copied").exists()
+    assert checkpoints.read(Path("bad.pt"))["model"] == {} and not Path("copied").exists()
     Path("cut.pt").write_bytes(Path("bad.pt").read_bytes()[:300])
     with pytest.raises(Refusal, match="cut.pt: cut short"):
-        load.checkpoint(Path("cut.pt"))
+        checkpoints.read(Path("cut.pt"))
 
 
 @pytest.mark.download
@@ -130,6 +131,7 @@ def test_tokens():
     assert torch.equal(*ofa_pipeline.tokenise(tokenizer, ["a " * 64, "a " * 70]))
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_released_layout_through_render_features_and_finetune(model):
     Path("ofa/vqgan").mkdir(parents=True)

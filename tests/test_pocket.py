@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from mindseye import judges, load, pocket, sources
+from mindseye import pocket
+from mindseye.networks.clip import Clip
+from mindseye.networks.scorers import Captioner
 
 import pytest
 import torch
 from conftest import ROOT, lines, run, write_rows
 from PIL import Image
 
-pytestmark = pytest.mark.download
-CPU = torch.device("cpu")
-HELD_OUT = [line.split("\t") for line in (ROOT / "tests/data/pocket_sentences.tsv").read_text("utf-8").splitlines()]
+pytestmark = [pytest.mark.download, pytest.mark.slow]
 NAMES = [subject.name for subject in pocket.subjects()]
 
 
@@ -34,7 +34,7 @@ def fresh(tmp_path_factory):
 
 def test_the_renderer_draws_the_subject_of_unseen_sentences():
     trained_on = {sentence.rstrip(".") for subject in pocket.subjects() for sentence in subject.sentences}
-    names, sentences = zip(*HELD_OUT, strict=True)
+    names, sentences = zip(*pocket.unseen().items(), strict=True)
     assert len(set(NAMES)) >= 200 and not trained_on & {sentence.rstrip(".") for sentence in sentences}
     assert share("unseen sentences", pocket.recognise(draw(Path(), sentences)), names) >= 0.85
 
@@ -44,13 +44,13 @@ def test_the_renderer_knows_its_subjects_by_name(fresh):
 
 
 def test_clip_matches_pictures_to_names(fresh):
-    clip = load.clip(sources.find_clip("pocket:clip"), CPU)
+    clip = Clip("pocket:clip")
     nearest = (clip.pictures(fresh) @ clip.texts(NAMES).T).argmax(1)
     assert share("CLIP", [NAMES[i] for i in nearest], NAMES) >= 0.9
 
 
 def test_blip2_names_freshly_drawn_subjects(fresh):
-    captions = judges.captioner(sources.find("pocket:blip2", "--captioner"), CPU)(fresh)
+    captions = Captioner("pocket:blip2")(fresh)
     assert share("BLIP-2", captions, [f"a picture of {name}" for name in NAMES]) >= 0.9
 
 

@@ -1,8 +1,13 @@
+import csv
 import json
 from pathlib import Path
 
+from mindseye import pocket
+
 import pytest
-from conftest import lines, photograph, refused, run, stored, write_rows
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from conftest import HARD, edit, lines, photograph, refused, run, stored, write_rows
 
 CLEAN = 'title,text,caption\nCafé,"One, two; ""three""\nfour",A cup\nB,Five,\n'
 EXPECTED = [
@@ -85,7 +90,7 @@ def test_activitynet_takes_the_true_ending():
     run("prepare activitynet h.jsonl --out rows.jsonl")
     assert lines("rows.jsonl") == [{"id": "activitynet~v#1", "text": "A man sits. he", "references": ["waves."]}]
     write_rows("h.jsonl", [row, {"source_id": "activitynet~w", "label": 0}])
-    assert refused("prepare activitynet h.jsonl --out rows.jsonl").startswith("h.jsonl, line 2: no 'ind' field")
+    assert refused("prepare activitynet h.jsonl --out rows.jsonl").startswith("h.jsonl, line 2: no 'endings' field")
 
 
 @pytest.mark.parametrize(
@@ -110,4 +115,90 @@ def test_the_real_samples(shared, source, rows, references):
 def test_pocket_data_keeps_test_contexts_out_of_training(task):
     run(f"prepare pocket {task} --out d")
     assert not {row["text"] for row in lines("d/train.jsonl")} & {row["text"] for row in lines("d/test.jsonl")}
+    seen = [sentence for subject in pocket.subjects() for sentence in subject.sentences]
+    assert not any(sentence in row["text"] for row in lines("d/test.jsonl") for sentence in seen)
     assert stored("d/train.jsonl.json")["model_set"] == "pocket"
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "found"),
+    [
+        ("header_category.csv", 5, ""),
+        ("header_in_prose.csv", 4, ""),
+        ("dialogue.tsv", None, '"Stop," she said.'),
+        ("one_stray_byte.csv", None, "café’s"),
+        ("nan.jsonl", 2, "A boat on a lake."),
+    ],
+)
+def test_hard_tables_that_can_be_read(name, count, found):
+    run(f"prepare table {HARD}/tables/{name} --out rows.jsonl")
+    rows = lines("rows.jsonl")
+    assert count in (None, len(rows)) and any(found in row["text"] for row in rows) and "nan" not in str(rows).lower()
+
+
+@pytest.mark.parametrize(("name", "cause"), [("trailing_comma.csv", "column with no name"), ("quotes.tsv", "quote")])
+def test_hard_tables_that_cannot(name, cause):
+    message = refused(f"prepare table {HARD}/tables/{name} --out rows.jsonl")
+    assert f"{name}, line " in message and cause in message
+
+
+def test_what_was_assumed_or_not_used_is_said(capsys):
+    run(f"prepare table {HARD}/tables/enc_mac_roman.csv --out rows.jsonl")
+    assert "Windows-1252 is assumed" in capsys.readouterr().out
+    Path("t.csv").write_text("Story Idea,Author,The Story,text\nA dog,me,It ran.,x\n,you,Lost.,y\n")
+    run("prepare table t.csv --text-column 'story idea' --reference-column the_story --out rows.jsonl")
+    said = capsys.readouterr().out
+    assert lines("rows.jsonl") == [{"id": "1", "text": "A dog", "references": ["It ran."]}]
+    assert "not used: author, text" in said and "1 dropped: no text" in said
+
+
+CELL = st.text(st.sampled_from('ab é,;|"\t\n'), max_size=12).map(str.strip)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5), st.sampled_from(",;\t"), st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]))
+def test_no_row_of_a_table_is_lost_or_invented(cells, separator, quoting):
+    with open("t.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows([("title", "text"), *cells, ("last", "row")])
+    try:
+        run("prepare table t.csv --out rows.jsonl")
+    except SystemExit as stop:  # only a cell whose lines could each be a row is ambiguous
+        assert "takes in the rows below" in stop.code and any(separator in cell.partition("\n")[2] for row in cells for cell in row if "\n" in cell) or any("\n" in title for title, _ in cells)
+        return
+    assert [(row.get("title", ""), row["text"]) for row in lines("rows.jsonl")[:-1]] == [row for row in cells if row[1]]
+    assert len(lines("rows.jsonl")) + sum(stored("rows.jsonl.json")["dropped"].values()) == len(cells) + 1
+
+
+@pytest.mark.parametrize("name", ["nested", "flat"])
+def test_coco_rows_get_the_file_that_is_named(name):
+    run(f"prepare coco {HARD}/coco/{name}.json --images {HARD}/coco/{name} --out rows.jsonl")
+    named = [(HARD / "coco" / name / image["file_name"]).resolve() for image in stored(f"{HARD}/coco/{name}.json")["images"]]
+    assert [Path(row["image"]).resolve() for row in lines("rows.jsonl")] == named
+
+
+@pytest.mark.parametrize("source", ["table {}/same_picture.csv", "rocstories {}/titles.csv"])
+def test_twins_are_never_split(source):
+    assert "stay together" in refused(f"prepare {source.format(HARD / 'tables')} --hold-out 1 --out rows.jsonl")
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(*[st.integers(0, 40)] * 4), min_size=6, max_size=12))
+def test_nothing_is_on_both_sides_of_a_split(numbers):
+    rows = [{"text": f"t{a}", "title": f"T{b}", "caption": f"c{c}", "image": photograph(f"{i}.png", d)} for i, (a, b, c, d) in enumerate(numbers)]
+    write_rows("t.jsonl", [*rows, "one by itself"])
+    run("prepare table t.jsonl --hold-out 4 --out r.jsonl")
+
+    def parts(path):
+        return {Path(v).read_bytes() if key == "image" else str(v) for row in lines(path) for key, v in row.items()}
+
+    assert not parts("r.jsonl") & parts("r.held.jsonl") and len(lines("r.jsonl") + lines("r.held.jsonl")) == len(rows) + 1
+
+
+def test_a_held_file_does_not_outlive_its_split_and_corrections_stay(capsys):
+    write_rows("t.jsonl", ["one", "two", "three"])
+    run("prepare table t.jsonl --hold-out 1 --out r.jsonl")
+    run(command := "prepare table t.jsonl --out r.jsonl")
+    assert not list(Path().glob("r.held*")) and "is removed" in capsys.readouterr().out
+    edit("r.jsonl", "two", "2wo")
+    run(command)
+    assert "edited since" in refused(f"{command} --fraction 0.5") and lines("r.jsonl")[1]["text"] == "2wo"

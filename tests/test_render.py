@@ -4,8 +4,11 @@ import shutil
 from pathlib import Path
 
 import render
-from mindseye import files, load, sources
-from mindseye.rows import row_seed
+from mindseye.formats import files
+from mindseye.formats.rows import row_seed
+from mindseye.models import load, sources
+from mindseye.models.hardware import CPU
+from mindseye.networks.clip import Clip, pooled
 
 import numpy as np
 import pytest
@@ -41,7 +44,7 @@ def test_only_what_changed_is_drawn_again(draw, model, monkeypatch):
     write_rows("rows.jsonl", [*ROWS[:2], {"id": "c", "text": "a fish"}])
     next(Path("p").glob(lines("p/index.jsonl")[0]["file"])).unlink()
     run(f"{draw} --out p")
-    assert [job.id for call in calls for job in call[1]] == ["../a", "c"]
+    assert [prompt for call in calls for prompt in call[1]] == ["a dog", "a fish"]
     for change in ("--seed 1", f"--renderer {model('sd-2')}", "--guidance 2"):
         run(f"{draw} --out p {change}")
         assert not np.array_equal(pictures("p")["b"], first["b"])
@@ -71,25 +74,56 @@ def test_a_nan_picture_is_redrawn_with_the_next_seed(draw, monkeypatch):
     ]
 
 
-def test_what_the_safety_checker_blanks_is_marked_and_never_passed_on(draw, model):
-    run(f"{draw} --out p --renderer {model('prudish')}")
-    assert {(row["file"], row["status"]) for row in lines("p/index.jsonl")} == {(None, "blanked by the safety checker")}
-    assert not list(Path("p").glob("*.png"))
-    assert "no row has" in refused(f"features p --clip {model('clip')} --out f.npy")
-    assert "no row has both" in refused("metrics p --rows rows.jsonl --out s.json")
+def test_what_the_safety_checker_blanks_is_marked_and_never_passed_on(draw, model, monkeypatch):
+    assert "blanked by the safety checker" in refused(f"{draw} --out none --renderer {model('prudish')}")
+    real = render.draw
+
+    def prudish(pipeline, prompts, seeds, sampling):
+        output = real(pipeline, prompts, seeds, sampling)
+        output.nsfw_content_detected = [prompt == "a cat" for prompt in prompts]
+        return output
+
+    monkeypatch.setattr(render, "draw", prudish)
+    run(f"{draw} --out p")
+    assert [row["status"] for row in lines("p/index.jsonl")] == ["ok", "blanked by the safety checker", "ok"]
+    run(f"features p --clip {model('clip')} --out f.npy")
+    assert list(stored("f.npy.json")["left_out"]) == ["b"] and len(list(Path("p").glob("*.png"))) == 2
+
+
+def test_a_run_of_nan_pictures_fails_and_is_not_kept_as_done(draw, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(render, "starting_noise", lambda *given, real=render.starting_noise: real(*given) * np.nan)
+        assert "--precision float32" in refused(f"{draw} --out p")
+    run(f"{draw} --out p")
+    assert len(pictures("p")) == 3
+
+
+@pytest.mark.parametrize("guidance", [1, 4])
+@pytest.mark.parametrize("scheduler", ["PNDMScheduler", "EulerAncestralDiscreteScheduler"])
+def test_the_loop_draws_what_the_pipeline_does(model, scheduler, guidance):
+    pipeline = load.pipeline(sources.find_renderer(str(model("sd"))), CPU)
+    pipeline.scheduler = getattr(load.diffusers(), scheduler).from_config(pipeline.scheduler.config)
+    sampling = {"num_inference_steps": 3, "guidance_scale": guidance, "width": 32, "height": 16}
+    theirs = pipeline(["a", "b"], generator=[torch.Generator().manual_seed(s) for s in (1, 2)], output_type="np", **sampling)
+    np.testing.assert_allclose(render.draw(pipeline, ["a", "b"], [1, 2], sampling).images, theirs.images, atol=1e-5)
+
+
+def test_a_folder_of_pictures_has_a_page_with_their_prompts(draw):
+    write_rows("rows.jsonl", ["<script>a dog"])
+    run(f"{draw} --out p --size 32x16")
+    page = Path("p/index.html").read_text()
+    assert "&lt;script&gt;a dog" in page and lines("p/index.jsonl")[0]["file"] in page and pictures("p")["1"].shape == (16, 32, 3)
 
 
 def test_best_of_keeps_the_candidate_nearest_to_the_text(draw, model):
     run(f"{draw} --out best --best-of 4 --batch-size 3 --clip {model('clip')}")
-    cpu = torch.device("cpu")
-    pipeline = load.renderer(sources.find_renderer(str(model("sd"))), cpu, torch.float32)
-    clip = load.clip(sources.find_clip(str(model("clip"))), cpu)
+    pipeline, clip = load.pipeline(sources.find_renderer(str(model("sd"))), CPU), Clip(str(model("clip")))
     for row in lines("best/index.jsonl"):
         seeds = [row_seed(0, row["id"]) + k for k in range(4)]
         drawn = pipeline(
             [row["prompt"]] * 4, num_inference_steps=2, generator=[torch.Generator().manual_seed(s) for s in seeds]
         )
-        assert row["seed"] == seeds[(clip.pictures(drawn.images) @ clip.texts([row["prompt"]])[0]).argmax()]
+        assert row["seed"] == seeds[(clip.pictures(drawn.images) @ pooled(clip, "", row["prompt"])).argmax()]
 
 
 def test_half_precision_weights_load_in_either_precision(draw, model):

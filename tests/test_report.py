@@ -1,22 +1,71 @@
+import csv
 import json
-import re
+import shutil
 from pathlib import Path
 
 import report
-from mindseye import sets
+from mindseye.models import presets
 
 import numpy as np
 import pytest
-from conftest import photograph, refused, run, stored, write_rows
+from conftest import edit_script, photograph, refused, run, stored, words, write_rows
 
 
-def words(path="r.html"):
-    return " ".join(re.sub(r"<[^>]+>", " ", Path(path).read_text()).split())
+def table(*files):
+    run(f"report {' '.join(files)} --out t.csv")
+    with open("t.csv", newline="", encoding="utf-8") as file:
+        return {line["run"]: line for line in csv.DictReader(file)}
 
 
 def test_the_interval_is_about_two_standard_errors():
-    low, high = report.bootstrap(values := np.random.default_rng(0).normal(size=(400, 1)))
-    assert (low.item(), high.item()) == pytest.approx((values.mean() - 0.098, values.mean() + 0.098), abs=0.015)
+    found = report.with_interval(report.bootstrap(values := np.random.default_rng(0).normal(size=(400, 1)))[:, 0])
+    assert found.interval == pytest.approx((values.mean() - 0.098, values.mean() + 0.098), abs=0.015)
+
+
+def test_texts_get_intervals_their_own_floors_and_paired_differences():
+    rng = np.random.default_rng(0)
+    references = [" ".join(rng.choice(list("abcde"), 5 + i % 9)) for i in range(40)]
+    write_rows("rows.jsonl", [{"text": "x", "references": [text]} for text in references])
+    for name, lost in (("a", 2), ("b", 4)):
+        Path(f"{name}.txt").write_text("".join(f"{text[:-lost]}\n" for text in references))
+        run(f"metrics {name}.txt --rows rows.jsonl --only bleu_4 cider diversity --out {name}.json")
+    found = table("a.json", "b.json")
+    for key in ("bleu_4", "cider", "diversity"):
+        a, b = (stored(f"{name}.json")["scores"][key] for name in "ab")
+        assert [float(found[name][key]) for name in ("a", "b", "b minus a")] == pytest.approx([a, b, b - a], abs=1e-5)
+        assert float(found["b"][f"{key}_low"]) < b < float(found["b"][f"{key}_high"])
+    width = {name: float(found[name]["cider_high"]) - float(found[name]["cider_low"]) for name in ("b", "b minus a")}
+    assert float(found["b minus a"]["cider_high"]) < 0 and width["b minus a"] < width["b"]
+    for name in "ab":
+        assert float(found[f"{name}, shuffled pairs"]["cider"]) == pytest.approx(stored(f"{name}.json")["floor"]["cider"], abs=1e-5)
+
+
+def test_a_name_stays_text_in_every_format():
+    write_rows("rows.jsonl", ["a b c"])
+    run("metrics rows.jsonl --rows rows.jsonl --only rep_2 --name '=a_b|<i>&50%,\\x' --out s.json")
+    assert "'=a_b|<i>&50%,\\x" in table("s.json")
+    expected = {"md": r"| =a\_b\|\<i\>\&50%,\\x |", "tex": r"=a\_b\textbar{}\textless{}i\textgreater{}\&50\%,\textbackslash{}x &", "html": "&lt;i&gt;&amp;50%"}
+    for ending, escaped in expected.items():
+        run(f"report s.json --out t.{ending}")
+        assert escaped in Path(f"t.{ending}").read_text("utf-8")
+
+
+def test_only_seeds_make_repeats_of_one_experiment(model):
+    def trained(name, source, seed):
+        run(f"prepare table {source} --fraction 0.5 --seed {seed} --models pocket --out {name}.jsonl")
+        run(f"finetune {name}.jsonl --task activitynet --tokens-out 6 --lm {model('gpt2')} --epochs 1 --seed {seed} --out {name}")
+        run(f"generate test.jsonl --model {name} --out {name}.texts.jsonl")
+        run(f"metrics {name}.texts.jsonl --rows test.jsonl --only distinct_2_chars --out {name}.json")
+
+    write_rows("test.jsonl", ["a"])
+    for source in ("one", "other"):
+        write_rows(f"{source}.jsonl", [{"text": f"{source} {i}", "references": ["b"]} for i in range(6)])
+    trained("a", "one.jsonl", 1), trained("b", "one.jsonl", 2), trained("data", "other.jsonl", 3)
+    edit_script("finetune", "label_smoothing=0.1", "label_smoothing=0.2")
+    trained("code", "one.jsonl", 4)
+    shutil.copy("a.json", "copy.json"), shutil.copy("a.json.json", "copy.json.json")
+    seeds = {name: line["seeds"] for name, line in table("a.json b.json copy.json data.json code.json").items() if line["seeds"]}
+    assert seeds == {"text only (a)": "2", "text only (data)": "1", "text only (code)": "1"}
 
 
 def test_seeds_are_pooled_and_other_settings_are_not(model):
@@ -35,9 +84,11 @@ def test_seeds_are_pooled_and_other_settings_are_not(model):
         run(f"metrics {name}.jsonl --rows rows.jsonl --only distinct_2_chars --out s/{name}.json")
     run(f"report {' '.join(sorted(map(str, Path('s').glob('*.json'))))} --out r.html")
     values = [stored(f"s/{name}.json")["scores"]["distinct_2_chars"] for name in "ab"]
-    assert f"(s/a) 2 2 {np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}" in words() and "(s/c) 1 2" in words()
-    assert f"human {4 / 7:.3f}" in words() and "switch, 1" in words()
+    assert f"(a) 2 2 {np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}" in words("r.html") and "(c) 1 2" in words("r.html")
+    assert f"human {4 / 7:.3f}" in words("r.html") and "switch, 1" in words("r.html")
     page = Path("r.html").read_text()
+    assert str(model("gpt2").parent.parent) not in page + Path("r.html.json").read_text()
+    assert page.count('text-anchor="middle">3<') == 2  # the runs of two and of three epochs share an axis
     assert "<script" not in page and page.count('src="data:image') == page.count("src=") == 2
 
     write_rows("other.jsonl", ["other rows"])
@@ -67,13 +118,13 @@ def test_table_1_is_over_common_rows_with_the_captions_picture_beside_each(score
         np.mean([row["clip_sim"] for row in stored(name)["rows"][:3]]) for name in ("caption.s", "title.s")
     )
     assert all(
-        part in words()
-        for part in ("the 3 rows", f"caption {caption:.3f}", f"title {title - caption:+.3f}", "prompt: caption 2")
+        part in words("r.html")
+        for part in ("the 3 rows", f"caption 1 3 {caption:.3f}", f"title minus caption 3 {title - caption:+.3f}", "prompt: caption 2")
     )
     assert (
         Path("r.html").read_text().count("<img") == 9
-        and "BLIP-2" not in words()
-        and "the paper" not in words().replace("the papers", "")
+        and "BLIP-2" not in words("r.html")
+        and "the paper" not in words("r.html").replace("the papers", "")
     )
     run(f"metrics title --rows rows.jsonl --only clip_sim --clip {model('clip-2')} --out title.s")
     assert "another clip" in refused("report caption.s title.s --out r.html")
@@ -83,10 +134,10 @@ def test_the_papers_figures_need_the_papers_models(scored):
     sheet = stored("caption.s")
     sheet["run"] |= {
         "sampling": {"num_inference_steps": 50, "guidance_scale": 7.5},
-        "models": {"renderer": {"name": sets.PAPER.renderer}},
+        "models": {"renderer": {"name": presets.PAPER.renderer}},
     }
-    for role, name, shown in (("clip", sets.PAPER.scoring_clip, False), ("captioner", sets.PAPER.captioner, True)):
+    for role, name, shown in (("clip", presets.PAPER.scoring_clip, False), ("captioner", presets.PAPER.captioner, True)):
         sheet["settings"]["models"][role]["name"] = name
         Path("caption.s").write_text(json.dumps(sheet))
         run("report caption.s --out r.html")
-        assert ("the paper's SD caption 0.6477 0.3462" in words().replace("&#x27;", "'")) == shown
+        assert ("the paper&#39;s SD caption 0.648 0.346" in words("r.html")) == shown

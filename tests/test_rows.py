@@ -1,11 +1,11 @@
 import json
 from pathlib import Path
 
-from mindseye import records
-from mindseye.cli import Refusal
-from mindseye.files import write_lines, write_text
-from mindseye.journal import Journal
-from mindseye.rows import Row, read_rows, shuffled_partners
+from mindseye.console import Refusal
+from mindseye.formats import records
+from mindseye.formats.files import write_lines, write_text
+from mindseye.formats.rows import Row, read_rows, shuffled_partners
+from mindseye.formats.store import Store
 
 import pytest
 from conftest import refused
@@ -63,16 +63,16 @@ def test_a_failed_write_leaves_the_old_file():
     assert Path("a").read_text() == "old" and [path.name for path in Path().iterdir()] == ["a"]
 
 
-def test_a_journal_survives_a_torn_line():
-    Journal(Path("j")).add({"a": 1})
+def test_a_store_survives_a_torn_line():
+    Store(Path("j")).add({"a": 1})
     with open("j.0", "a") as file:
         file.write('\n{"b": ')
-    Journal(Path("j")).add({"c": 3})
-    assert Journal(Path("j")) == {"a": 1, "c": 3}
+    Store(Path("j")).add({"c": 3})
+    assert Store(Path("j")) == {"a": 1, "c": 3}
 
 
 def test_a_newer_format_is_refused():
     Path("f.npy").touch()
     Path("f.npy.json").write_text(json.dumps({"format": records.FORMAT + 1, "stage": "features"}))
     with pytest.raises(Refusal, match="newer mindseye"):
-        records.read(Path("f.npy"), "features")
+        records.read(Path("f.npy"), records.Encoded)

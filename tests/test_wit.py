@@ -9,10 +9,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
-from mindseye import wikimedia, wit
+from mindseye.datasets import wikimedia, wit
 
 import pytest
-from conftest import lines, photograph, refused, run, stored
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from conftest import HARD, lines, photograph, refused, run, stored
 
 UPLOAD = "https://upload.wikimedia.org/wikipedia/commons/a/ab"
 ITEMS = {"Douglas Adams": "Q42", "Los Angeles": "Q65", "Deleted": "Q6"}
@@ -57,7 +59,9 @@ def server(shared, monkeypatch):
         elsewhere = {"Location": f"http://localhost:{http.server_port}/500px-ok.jpg"}  # this server, by another name
         replies = {
             "ok": (200, {}, jpeg),
-            "html": (200, {}, b"<html>"),
+            "ok2": (200, {}, jpeg),
+            "broken": (500, {}, b""),
+            "failing": (429, {}, b"Too many thumbnail requests for failing image"),
             "huge": (200, {}, jpeg + bytes(9000)),
             "moved": (302, elsewhere, b""),
         }
@@ -158,7 +162,7 @@ def test_a_failed_look_up_never_passes_as_keep(server, fault):
 
 def test_downloads_skip_retry_count_and_resume(server):
     shard(
-        *({"image_url": f"{UPLOAD}/{name}.jpg"} for name in ("ok", "dead", "html", "huge", "moved")),
+        *({"image_url": f"{UPLOAD}/{name}.jpg"} for name in ("ok", "dead", "failing", "huge", "moved")),
         {"image_url": "file:///a/b/c/d/ok.jpg"},
     )
     server.faults = [(429, {"Retry-After": "40"}, b"")]
@@ -183,3 +187,46 @@ def test_thumbnail_names():
     assert wikimedia.thumbnail(f"{UPLOAD}/A.jpg", 300) == "/wikipedia/commons/a/ab/A.jpg"
     assert wikimedia.thumbnail(f"{UPLOAD}/A.jpg".replace(".org", ".org.example"), 900) is None
     assert len(wikimedia.EXCLUDED_TYPES) == 45
+
+
+def test_a_picture_that_cannot_be_rendered_does_not_block_the_rest(server):
+    shard(*({"image_url": f"{UPLOAD}/{name}.jpg"} for name in ("broken", "ok")))
+    run(f"{server.command} --no-instance-filter")
+    assert len(lines("r.jsonl")) == 1 and stored("r.jsonl.json")["dropped"] == {wikimedia.NOT_SERVED: 1}
+
+
+def test_a_maintenance_page_marks_no_link_dead(server):
+    shard(*({"image_url": f"{UPLOAD}/{name}.jpg"} for name in ("ok", "ok2")))
+    server.faults = [None] + [(200, {}, b"<html>Back soon")] * 50
+    assert "not a picture" in refused(f"{server.command} --no-instance-filter")
+    server.faults = []
+    run(f"{server.command} --no-instance-filter")
+    assert len(lines("r.jsonl")) == 2
+
+
+def test_an_hour_of_lag_is_waited_out(server):
+    shard({})
+    server.faults = [None] + [(200, {"Retry-After": "5"}, server.maxlag)] * 70
+    run(f"{server.command} --no-download")
+    assert len(lines("r.jsonl")) == 1 and sum(server.slept) > 3600
+
+
+def test_a_stray_quote_in_a_shard_swallows_no_row():
+    run(f"prepare wit {HARD}/tables/wit_stray_quote.tsv {OFFLINE} --out r.jsonl")
+    assert [row["text"] for row in lines("r.jsonl")] == ['"Unclosed quote starts here.', "Two.", "Three.", "Four."]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.text(st.sampled_from('ab "\n\t'), max_size=10).map(lambda text: f"{text}.".strip()), min_size=1, max_size=6))
+def test_no_row_of_a_shard_is_lost_or_invented(texts):
+    shard(*({"page_title": str(i), "context_section_description": text} for i, text in enumerate(texts)))
+    run(f"prepare wit s.tsv.gz {OFFLINE} --out r.jsonl")
+    assert [row["text"] for row in lines("r.jsonl")] == texts
+
+
+def test_the_held_rows_are_the_same_for_any_seed_and_fraction():
+    shard(*({"page_title": f"P{i}", "image_url": f"{UPLOAD}/{i // 2}.jpg", "caption_reference_description": f"C{i}", "context_page_description": f"T{i}"} for i in range(40)))
+    for seed in (1, 2):
+        run(f"prepare wit s.tsv.gz {OFFLINE} --hold-out 6 --fraction 0.5 --seed {seed} --out {seed}.jsonl")
+    assert lines("1.held.jsonl") == lines("2.held.jsonl") and lines("1.jsonl") != lines("2.jsonl")
+    assert len({int(row["title"][1:]) // 2 for row in lines("1.held.jsonl")}) == 3  # two rows share each picture

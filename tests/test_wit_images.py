@@ -1,16 +1,17 @@
 import shutil
 import weakref
-from types import SimpleNamespace
 
 import wit_images
-from mindseye import load, scene, sources
-from mindseye.chat import Chat, one_sentence
-from mindseye.judges import TextStates
-from mindseye.rows import Row
+from mindseye.formats.rows import Row
+from mindseye.models import load
+from mindseye.networks import scene
+from mindseye.networks.llm import LLM, one_sentence
+from mindseye.networks.scorers import SentenceEncoder
 
 import pytest
+import tiny
 import torch
-from conftest import lines, refused, run, spy, write_rows
+from conftest import lines, refused, run, spy, stored, write_rows
 
 ROWS = [
     {"text": "The keep was raised in 1180.", "title": "Dover Castle", "references": ["A stone keep"]},
@@ -24,10 +25,6 @@ def draw(model):
     return f"wit_images rows.jsonl --out p --renderer {model('lcm')} --steps 1 --precision float32"
 
 
-def chat(folder, format="auto"):
-    return Chat(sources.find(str(folder), "--llm"), format, torch.device("cpu"), torch.float32)
-
-
 def prompts():
     return [row["prompt"] for row in lines("p/index.jsonl")]
 
@@ -38,6 +35,8 @@ def prompts():
         ("<think>\nHmm. A dog?\n</think>\n\nA dog on a beach. It runs.", "A dog on a beach."),
         ('Sure! Here is a caption:\n\n"A red barn at dawn."', "A red barn at dawn."),
         ("**Image caption:** St. Paul's seen by J. Smith. More text", "St. Paul's seen by J. Smith."),
+        ("The caption for the image is:\n\n“A harbour at dusk.”", "A harbour at dusk."),
+        ('A good caption would be "Gulls over the pier".', "Gulls over the pier."),
         ("A 4.1-litre engine\nand more", "A 4.1-litre engine"),
         ("Surely the tallest tower.", "Surely the tallest tower."),
         ("<think>never finishes", ""),
@@ -62,9 +61,9 @@ def test_each_family_is_asked_in_its_own_format(model, tmp_path):
     def asked(llm):
         return llm.tokenizer.decode(llm.encode("Why</s>?", []))
 
-    assert asked(chat(model("opt"))) == "<s>Why ?\nCaption:"
-    assert asked(chat(model("qwen3"))) == "<s>user\nWhy ?</s>\n<s>assistant\n<think></think>"
-    vicuna = asked(chat(shutil.copytree(model("llama"), tmp_path / "vicuna-7b")))
+    assert asked(LLM(model("opt"))) == "<s>Why ?\nCaption:"
+    assert asked(LLM(model("qwen3"))) == "<s>user\nWhy ?</s>\n<s>assistant\n<think></think>"
+    vicuna = asked(LLM(shutil.copytree(model("llama"), tmp_path / "vicuna-7b")))
     assert vicuna.startswith("<s>A chat between a curious user") and vicuna.endswith(
         "questions. USER: Why ? ASSISTANT:"
     )
@@ -72,7 +71,7 @@ def test_each_family_is_asked_in_its_own_format(model, tmp_path):
 
 @pytest.mark.parametrize("family", ["opt", "llama", "qwen3"])
 def test_a_batch_answers_as_single_rows_do(model, family):
-    llm = chat(model(family))
+    llm = LLM(model(family))
     questions = [llm.encode(row["text"], []) for row in ROWS]
     together = wit_images.answer(llm, questions)
     assert together == [wit_images.answer(llm, [question])[0] for question in questions]
@@ -80,7 +79,7 @@ def test_a_batch_answers_as_single_rows_do(model, family):
 
 
 def test_captions_are_kept_and_the_llm_is_gone_before_the_renderer_loads(draw, model, monkeypatch):
-    alive, pretrained, renderer = [], load.pretrained, load.renderer
+    alive, pretrained, renderer = [], load.pretrained, load.pipeline
 
     def watched(*arguments):
         alive.append(weakref.ref(lm := pretrained(*arguments)))
@@ -91,7 +90,7 @@ def test_captions_are_kept_and_the_llm_is_gone_before_the_renderer_loads(draw, m
         return renderer(*arguments)
 
     monkeypatch.setattr(load, "pretrained", watched)
-    monkeypatch.setattr(load, "renderer", alone)
+    monkeypatch.setattr(load, "pipeline", alone)
     run(command := f"{draw} --models laptop --llm {model('qwen3')}")
     first = prompts()
     run(f"{command} --seed 1")
@@ -109,24 +108,68 @@ def test_zero_shot_cuts_the_text_and_never_the_question(draw, model, monkeypatch
         assert wit_images.PAPER_PROMPTS[1] in text and text.endswith("Caption:")
 
 
+def scenes_of(model, family):
+    return scene.Scenes(LLM(model(family)), SentenceEncoder(model("deberta")))
+
+
 def test_scene_reads_all_of_a_long_text(model, monkeypatch):
-    llm, sbert = chat(model("llama")), TextStates(sources.find(str(model("deberta")), ""), torch.device("cpu"), False)
-    calls = spy(monkeypatch, scene, "candidates")
+    scenes, calls = scenes_of(model, "llama"), spy(monkeypatch, scene.Scenes, "candidates")
     text = "".join(chr(ord("A") + i % 26) * 3 + str(i) for i in range(900))
-    ((prompt, cut),) = wit_images.scenes(llm, sbert, [row := Row("1", text, "Keep", "Walls")], 2048)
-    *parts, notes = (texts[0] for _, _, texts in calls)
-    assert "".join(parts) == text and len(notes) < len(parts[0]) and not cut
-    assert max(len(scene.encode(llm, row, part)) for part in parts) <= 2048 and prompt.startswith("Keep, Walls: ")
+    assert scenes.prompts(Row("1", text, "Keep", "Walls"))
+    *parts, notes = (call[2] for call in calls)
+    assert "".join(parts) == text and len(notes) < len(parts[0])
+    assert max(len(scene.question(scenes.llm, calls[0][1], part)) for part in parts) <= 2048
 
 
-@pytest.mark.parametrize("family", ["opt", "llama", "qwen3"])
-def test_scene_candidates_depend_on_neither_the_batch_nor_each_other(model, family, monkeypatch):
-    llm, rows = chat(model(family)), [Row("", row["text"], row["title"]) for row in ROWS]
-    together = scene.candidates(llm, rows, [row.text for row in rows])
-    assert together == [scene.candidates(llm, [row], [row.text])[0] for row in rows]
-    topk = torch.Tensor.topk
-    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: SimpleNamespace(indices=topk(x, k).indices.flip(1)))
-    assert scene.candidates(llm, rows[:1], [rows[0].text])[0] == together[0][::-1] and len(set(together[0])) > 1
+@pytest.mark.parametrize("family", ["opt", "qwen3", *tiny.UNUSUAL])
+@torch.no_grad()
+def test_scenes_cache_and_batch_give_the_logits_of_a_plain_pass(model, family):
+    scenes, seen = scenes_of(model, family), []
+    lm = scenes.llm.lm
+    scenes.candidates("Other", "An earlier row leaves no trace.")
+    with lm.register_forward_hook(lambda _, __, given, output: seen.append((given["input_ids"], output.logits)), with_kwargs=True):
+        scenes.candidates("Puffin", "It nests on cliffs.")
+    written = torch.cat([ids for ids, _ in seen[1:]], dim=1)
+    assert len(set(written[:, 0].tolist())) == scene.CANDIDATES
+    plain = lm(input_ids=torch.tensor([scene.question(scenes.llm, "Puffin", "It nests on cliffs.") + written[-1].tolist()]))
+    torch.testing.assert_close(seen[-1][1][-1, -1], plain.logits[0, -1], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", tiny.UNUSUAL)
+def test_zero_shot_runs_on_other_kinds_of_llm(draw, model, family):
+    run(f"{draw} --llm {model(family)} --no-draw")
+    assert [row["id"] for row in lines("p/prompts.jsonl")] == ["1", "2"]
+
+
+@pytest.mark.download
+def test_scene_puts_the_nearest_thing_first_and_repeats_no_prompt(model, monkeypatch):
+    scenes = scene.Scenes(LLM(model("opt")), SentenceEncoder("sentence-transformers/all-MiniLM-L6-v2"))
+    monkeypatch.setattr(scenes, "candidates", lambda *_: ["tax rule", "loaf of bread in an oven", "red bus"])
+    rows = [Row(id, "Bake the loaf until its crust is brown.", heading="Directions") for id in "ab"]
+    first, second = scene.without_repeats(rows, [scenes.prompts(row) for row in rows])
+    assert (first[0], first[-1]) == ("loaf of bread in an oven", "tax rule") and second[0] == "red bus"
+
+
+@pytest.mark.parametrize(("answer", "phrase"), [("boat on a lake, which", "boat on a lake"), ("boat on a lake near the old", "boat on a lake"), ("boat of the", "boat")])
+def test_scene_ends_on_a_whole_phrase(answer, phrase):
+    assert scene.first_phrase(answer) == phrase
+
+
+def test_an_instruction_of_your_own_and_given_prompts_name_the_run(draw, model, monkeypatch):
+    calls = spy(monkeypatch, wit_images, "answer")
+    run(f"{draw} --llm {model('opt')} --instruction 'Name a colour'")
+    llm, questions = calls[0]
+    assert "Name a colour:" in llm.tokenizer.decode(questions[0]) and "Name a colour" in stored("p/record.json")["run"]["name"]
+    write_rows("mine.jsonl", ["a kite", "a boat"])
+    run(f"{draw} --prompts mine.jsonl")
+    assert prompts() == ["a kite", "a boat"] and stored("p/record.json")["run"]["name"] == "prompts from mine.jsonl"
+
+
+def test_nan_logits_are_no_empty_answer(draw, model):
+    broken = LLM(model("opt"))
+    broken.lm.model.decoder.final_layer_norm.weight[0] = torch.nan
+    broken.lm.save_pretrained("broken"), broken.tokenizer.save_pretrained("broken")
+    assert "logits are NaN" in refused(f"{draw} --llm ./broken")
 
 
 def test_an_empty_answer_still_gives_a_prompt(draw, model, monkeypatch):

@@ -7,9 +7,9 @@ from pathlib import Path
 import finetune
 import generate
 import pretrain_mapper
-from mindseye import sources, training
-from mindseye.rows import Row
-from mindseye.writer import PREFIX, Decoder, Example, Visual, Writer
+from mindseye.formats.rows import Row
+from mindseye.networks.inlg import PREFIX, Decoder, Example, Visual, Writer
+from mindseye.stage.steps import Steps
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ V = torch.randn(2, 16, generator=torch.Generator().manual_seed(0))
 
 def writer_of(folder, pictures=True):
     torch.manual_seed(0)
-    writer = Writer(sources.find(str(folder), "--lm"), torch.device("cpu"))
+    writer = Writer(folder)
     writer.visual = Visual(16, writer.width, 1) if pictures else None
     return writer.eval()
 
@@ -56,7 +56,7 @@ def test_each_loss_equals_a_worked_value():
     contrastive = (math.log(1 + math.exp(-10)) + math.log(1 + math.exp(-2))) / 2
     for losses in (
         (finetune.teacher_loss(logits, labels), finetune.contrastive_loss(t, v)),
-        pretrain_mapper.captioning_losses(logits, labels, t, v),
+        pretrain_mapper.captioning_losses(logits, labels, t, v).values(),
     ):
         assert [loss.item() for loss in losses] == pytest.approx([teacher, contrastive], abs=1e-6)
 
@@ -171,7 +171,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(model, data, monkeypatch,
     command = f"{tune(model)} --features f.npy" if stage == "finetune" else f"{pretrain(model)} --tune-lm True"
     command += " --epochs 3 --batch-size 3 --save-every 0"
     run(f"{command} --out a")
-    calls = interrupt(monkeypatch, training.Run, "log", 5)
+    calls = interrupt(monkeypatch, Steps, "log", 5)
     with pytest.raises(SystemExit):
         run(f"{command} --out b")
     run(f"{command} --out b")
@@ -214,10 +214,63 @@ def test_nucleus_draws_only_from_the_nucleus():
 
 def test_stop_rules_and_target_spacing(model):
     writer = writer_of(model("gpt2"))
-    ids = writer.tokenizer("a. b. c. d.").input_ids
-    for stops, length in ((1, 2), (4, 11), (None, 99)):
+    ids = writer.tokenizer("Mr. Li paid 3.5 yen. So. No. Go. On").input_ids
+    for stops, length in ((1, 20), (4, 32), (None, 99)):
         ended = generate.stop_rule(writer.tokenizer, stops, 50)
-        assert next((n for n in range(1, 12) if ended(ids[:n])), 99) == length
+        assert next((n for n in range(1, len(ids)) if ended(ids[:n])), 99) == length
     examples = writer.examples([Row("1", "so he", references=["ran</s>", ", too"])], 2, 20)
     assert [writer.tokenizer.decode(e.context + e.target) for e in examples] == ["he ran</s></s>", "he, too</s>"]
     assert examples[0].target.count(writer.tokenizer.eos_token_id) == 1
+
+
+@pytest.mark.parametrize("stage", ["finetune", "pretrain"])
+def test_the_loop_trains_on_the_weighted_sum_at_the_scheduled_rate(model, data, monkeypatch, stage):
+    from accelerate import Accelerator
+
+    totals, clipped, rates, step = spy(monkeypatch, Accelerator, "backward"), spy(monkeypatch, Accelerator, "clip_grad_norm_"), [], torch.optim.AdamW.step
+
+    def watched(self, *arguments):
+        rates.append(self.param_groups[0]["lr"])
+        return step(self, *arguments)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", watched)
+    cleared = spy(monkeypatch, torch.optim.AdamW, "zero_grad")
+    command = f"{tune(model)} --features f.npy --switch 0" if stage == "finetune" else pretrain(model)
+    run(f"{command} --contrastive 0.3 --epochs 5 --warmup 2 --rate 0.006 --out m")
+    curves = stored("m/record.json")["run"]["curves"] if stage == "finetune" else stored("m.json")["curves"]
+    expected = [a + 0.3 * b for (_, a), (_, b) in zip(curves["teacher"], curves["contrastive"], strict=True)]
+    assert [total.item() for _, total in totals] == pytest.approx(expected)
+    assert rates == pytest.approx([0.003, 0.006, 0.006, 0.004, 0.002]) and len(cleared) == len(clipped) == 5
+
+
+def test_the_switch_keeps_its_share_of_a_shorter_run(model, data):
+    run(f"{tune(model)} --features f.npy --epochs 4 --out m")
+    assert stored("m/record.json")["switch"] == 2  # activitynet's is 10 of 20
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_task_of_your_own_is_written_to_its_end(model, family):
+    Path("t.csv").write_text("idea,story\n" + "Go,a. b. c. d. e. f.\n" * 2)
+    run("prepare table t.csv --text-column idea --reference-column story --models pocket --out rows.jsonl")
+    run(f"{tune(model, family)} --task custom --tokens-out 30 --epochs 150 --rate 1e-2 --out m")
+    run("generate rows.jsonl --model m --out t.jsonl")
+    assert lines("t.jsonl")[0]["text"] == "a. b. c. d. e. f."
+
+
+def test_no_decoding_flag_is_ignored(model, data, monkeypatch):
+    run(f"{tune(model)} --tokens-out 4 --epochs 1 --out m")
+    command, calls = "generate rows.jsonl --model m --out t.jsonl", spy(monkeypatch, generate, "nucleus")
+    assert "--beams" in refused(f"{command} --decoding greedy --beams 5") and "--top-p" in refused(f"{command} --decoding beam --top-p 0.5")
+    run(f"{command} --top-p 0.5")
+    assert calls and calls[0][0] == 0.5
+
+
+def test_a_typed_sentence_gets_a_picture_and_a_text(model, capsys):
+    write_rows("rows.jsonl", [{"text": "It is", "references": ["red."]}])
+    run(f"render rows.jsonl --renderer {model('lcm')} --models pocket --out p")
+    run(f"features p --clip {model('clip')} --out f.npy")
+    run(f"{tune(model)} --features f.npy --tokens-out 8 --epochs 1 --out m")
+    run("generate rows.jsonl --model m --features f.npy --out t.jsonl")
+    run("imagine 'It is' --model m --out seen")
+    assert lines("seen/text.jsonl") == lines("t.jsonl") and "It imagined seen/picture/" in capsys.readouterr().out
+    assert lines("p/index.jsonl")[0]["file"] in Path("seen/index.html").read_text()

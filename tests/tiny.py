@@ -27,6 +27,19 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = SMALL | IDS | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 
 
+WIDE = {"initializer_range": 0.2}
+HYBRID = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+VISION = SMALL | {"intermediate_size": 48, "image_size": 16, "patch_size": 8}
+GEMMA = LLAMA | WIDE | {"head_dim": 8, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+UNUSUAL = {  # a sliding window, recurrent layers, a vision tower, or no table of positions
+    "mistral": lambda: tf.MistralForCausalLM(tf.MistralConfig(**LLAMA, **WIDE, sliding_window=6)),
+    "gemma3": lambda: tf.Gemma3ForConditionalGeneration(tf.Gemma3Config(text_config=GEMMA, vision_config=VISION, mm_tokens_per_image=4, image_token_index=263)),
+    "qwen35": lambda: tf.Qwen3_5ForCausalLM(tf.Qwen3_5TextConfig(**LLAMA, **WIDE, **HYBRID, head_dim=8, layer_types=["linear_attention", "full_attention"])),
+    "lfm2": lambda: tf.Lfm2ForCausalLM(tf.Lfm2Config(**LLAMA, **WIDE, layer_types=["conv", "full_attention"])),
+    "bloom": lambda: tf.BloomForCausalLM(tf.BloomConfig(**SMALL, **IDS, **WIDE)),
+}  # fmt: skip
+
+
 def language_model(out, family):
     tokenizer = byte_tokenizer()
     if family == "gpt2":
@@ -41,6 +54,8 @@ def language_model(out, family):
         model = tf.Qwen3ForCausalLM(tf.Qwen3Config(**LLAMA, head_dim=8, initializer_range=0.2))
         model.generation_config.update(do_sample=True, temperature=0.6)
         tokenizer.chat_template = TEMPLATE
+    elif family in UNUSUAL:
+        model = UNUSUAL[family]()
     elif family == "bart":
         sides = {
             f"{side}_{key}": n
@@ -56,7 +71,7 @@ def language_model(out, family):
         tokenizer = byte_tokenizer(tf.RobertaTokenizer, mask_token="<pad>")
     elif family == "t5":
         model = tf.T5ForConditionalGeneration(
-            tf.T5Config(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, decoder_start_token_id=257, **IDS)
+            tf.T5Config(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, decoder_start_token_id=257, dropout_rate=0, **IDS)
         )
         tokenizer = byte_tokenizer(add_eos_token=True, pad_token="<pad>")
     else:  # like deberta-xlarge-mnli's, this tokenizer states no length limit
@@ -109,7 +124,7 @@ def clip(out, config=None):
 
 
 def blip(out):
-    """The laptop set's captioner."""
+    """The laptop preset's captioner."""
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "dog", "cat", "on", "grass"]
     small = SMALL | {"intermediate_size": 48}
     text = small | {

@@ -5,14 +5,19 @@ from statistics import fmean
 from typing import Any
 
 import metrics
-from mindseye import judges, load, sources
+from mindseye.models.hardware import Hardware
+from mindseye.models.presets import Preset
+from mindseye.networks import scorers
+from mindseye.networks.clip import Clip
+from mindseye.networks.gill import GILL, IMG_TOKENS
+from mindseye.networks.inlg import PREFIX, Example, Writer
 
 import lpips
 import numpy as np
 import torch
 import torch.nn.functional as F
 from mindseye.gill import GILL, IMG_TOKENS
-from mindseye.sets import ModelSet
+from mindseye.sets import Preset
 from mindseye.writer import PREFIX, Example, Writer
 from PIL import Image
 from torch import Tensor
@@ -48,7 +53,7 @@ def decode_row(writer: Writer, context: list[int], v: Tensor, tokens: int) -> li
 
 
 @torch.no_grad()
-def score_method(drawn: list[Path], real: list[Path], models: ModelSet, device: torch.device) -> list[float]:
+def score_method(drawn: list[Path], real: list[Path], models: Preset, device: torch.device) -> list[float]:
     """The five scores and their floors, in batches. Nothing is kept for another method, or by LPIPS for its floor."""
 
     def batched(function: Any, items: list[Any]) -> list[Any]:
@@ -62,13 +67,10 @@ def score_method(drawn: list[Path], real: list[Path], models: ModelSet, device: 
         return [fmean(score(list(zip(ours, side, strict=True)))) for side in (theirs, theirs[1:] + theirs[:1])]
 
     sides = [[Image.open(path).convert("RGB") for path in paths] for paths in (drawn, real)]
-    clip = load.clip(sources.find_clip(models.scoring_clip), device)
+    clip = Clip(models.scoring_clip, Hardware(device))
     scores = with_floor(lambda pairs: [float(a @ b) for a, b in pairs], *(batched(clip.pictures, s) for s in sides))
 
-    distance, trunk = (
-        lpips.LPIPS(pnet_rand=True, verbose=False),
-        judges.AlexNet(judges.find_alexnet(models.lpips), device),
-    )
+    distance, trunk = lpips.LPIPS(pnet_rand=True, verbose=False), scorers.AlexNet(models.lpips, device)
     distance.net.load_state_dict(dict(zip(distance.net.state_dict(), trunk.layers.state_dict().values(), strict=True)))
 
     def distances(pairs: list[Any]) -> list[float]:
@@ -76,11 +78,19 @@ def score_method(drawn: list[Path], real: list[Path], models: ModelSet, device: 
 
     scores += with_floor(lambda pairs: batched(distances, pairs), *sides)
 
-    caption = judges.captioner(sources.find(models.captioner, "--captioner"), device)
+    caption = scorers.Captioner(models.captioner, device)
     captions = [batched(caption, side) for side in sides]
-    for name, compare in ((models.caption_bertscore, metrics.bertscore_f1), (models.sbert, metrics.sbert_cosine)):
-        states = judges.TextStates(sources.find(name, "--bertscore"), device, compare is metrics.bertscore_f1)
+    encoders = scorers.BertScoreEncoder(models.caption_bertscore, device), scorers.SentenceEncoder(models.sbert, device)
+    for states, compare in zip(encoders, (metrics.bertscore_f1, metrics.sbert_cosine), strict=True):
         scores += with_floor(
             lambda pairs, f=compare: [f(*pair) for pair in pairs], *(batched(states, c) for c in captions)
         )
     return scores + with_floor(lambda pairs: [metrics.rouge_l(*pair) for pair in pairs], *captions)
+
+
+@torch.no_grad()
+def index_photos(clip: Clip, paths: list[Path]) -> Tensor:
+    """open_clip's own example, in batches."""
+    batches = [paths[start : start + 32] for start in range(0, len(paths), 32)]
+    pixels = (torch.stack([clip.preprocess(Image.open(path)) for path in batch]) for batch in batches)
+    return F.normalize(torch.cat([clip.model.encode_image(batch.to(clip.device)).cpu() for batch in pixels]))

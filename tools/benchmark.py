@@ -1,4 +1,4 @@
-"""Time the stages' own code beside the usual way (baselines.py): one process, the same inputs, turn about.
+"""Time the stages' own code beside the usual way (baselines.py): the same inputs, and each side in turn.
 
     python tools/benchmark.py --out speed.json
     python tools/benchmark.py --device cuda --precision auto --vicuna
@@ -13,13 +13,12 @@ import io
 import json
 import shutil
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from statistics import NormalDist, median
-from typing import Any, Literal, get_args
+from statistics import NormalDist
+from typing import Any
 from unittest import mock
 
 import finetune
@@ -27,59 +26,22 @@ import generate
 import metrics
 import render
 import wit_finetune
-from mindseye import cli, gill, hardware, load, pocket, sets, sources
+from mindseye import pocket
+from mindseye.formats.files import write_lines
+from mindseye.formats.folders import read_folder
+from mindseye.formats.rows import shuffled_order
+from mindseye.models import hardware, load, presets, sources
+from mindseye.networks import gill
+from mindseye.networks.inlg import Decoder, Example, Visual, Writer
 
 import baselines
+import benchmark_laptop
 import numpy as np
 import torch
 import tyro
-from mindseye.drawing import Job
-from mindseye.files import write_lines
-from mindseye.pictures import read_folder
-from mindseye.rows import shuffled_order
-from mindseye.writer import Decoder, Example, Visual, Writer
 from PIL import Image
+from timing import Options, race
 from torch import Tensor
-
-Part = Literal["gill", "finetune", "decode", "render", "score"]
-
-
-@dataclass
-class Options:
-    out: Path = Path("speed.json")
-    """The ratios."""
-    only: tuple[Part, ...] = get_args(Part)
-    """What to time."""
-    rounds: int = 3
-    """The most turns for each side."""
-    minutes: float = 4
-    """For each part. On a slow machine, a further turn that would end after this is left out."""
-    device: cli.Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    precision: cli.Precision = "float32"
-    """Of the LM on both sides of the GILL pairs."""
-    vicuna: bool = False
-    """Time GILL at the paper's size, with random weights, and print an epoch's time and memory. Needs a large GPU."""
-
-
-def race(options: Options, same: Callable[[dict[str, Any]], None], **sides: Callable[[], Any]) -> dict[str, float]:
-    """Median seconds for each side. `same` checks the first round's results."""
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(options.rounds):
-        if turn and sum(map(sum, seconds.values())) * (turn + 1) / turn > 60 * options.minutes:
-            break
-        results = {}
-        for name, side in sides.items():
-            start = time.perf_counter()
-            results[name] = side()
-            if hardware.device(options.device).type != "cpu":
-                torch.accelerator.synchronize()
-            seconds[name].append(time.perf_counter() - start)
-        if turn == 0:
-            same(results)
-    for name, values in seconds.items():
-        print(f"{name:12}", *(f"{value:.2f} s" for value in values), flush=True)
-    return {name: median(values) for name, values in seconds.items()}
 
 
 def same_gradients(tolerance: float) -> Callable[[dict[str, Any]], None]:
@@ -129,24 +91,26 @@ def saved_bytes(lm: Any, work: Callable[[], Any]) -> int:
 
 
 def time_gill(options: Options, device: torch.device) -> dict[str, float]:
-    dtype, accelerator = hardware.dtype(device, options.precision), hardware.accelerator(options.device)
+    chosen = hardware.choose(options.device, options.precision)
+    dtype, accelerator = chosen.dtype, chosen.accelerator()
     if options.vicuna:
         with device:  # LlamaConfig's defaults are the 7B model's
-            library = load.transformers()
+            library = sources.transformers()
             causal = library.AutoModelForCausalLM.from_config(library.LlamaConfig(), dtype=dtype).eval()
-        models, shape = sets.PAPER, (77, 768)
+        models, shape = presets.PAPER, (77, 768)
     else:
-        causal = load.pretrained(sources.find(sets.POCKET.llm, "--llm"), "AutoModelForCausalLM", device, dtype)
-        models, shape = sets.POCKET, (24, 384)
+        causal = load.pretrained(sources.find(presets.POCKET.llm, "--llm"), "AutoModelForCausalLM", device, dtype)
+        models, shape = presets.POCKET, (24, 384)
     lm = causal.requires_grad_(False).base_model
     model = gill.GILL(lm.config.hidden_size, *shape, models.gill_width, models.gill_layers).to(device)
     # Sixteen quantiles of a log-normal with WIT's mean of 170 tokens: from 60 to 386.
     spread = np.exp([0.5 * NormalDist().inv_cdf((i + 0.5) / 16) for i in range(16)])
     texts = [torch.randint(5, 30000, (round(n),)).tolist() for n in 170 * spread / spread.mean()]
     rows, targets, step = list(range(16)), torch.randn(16, *shape, device=device), stepper(model, model.img, True)
+    stored: Any = targets.cpu().numpy()
 
     def ours(kept: dict[int, Tensor] | None = None, texts: list[list[int]] = texts) -> Tensor:
-        wit_finetune.backward(lm, model, wit_finetune.Split(texts, targets, kept), rows, accelerator)  # type: ignore[arg-type]
+        wit_finetune.backward(model, wit_finetune.Split(lm, texts, stored, kept=kept), rows, accelerator)
         return step()
 
     def padded(length: int) -> Tensor:
@@ -155,7 +119,7 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
 
     @torch.no_grad()
     def no_grad() -> None:
-        for group in wit_finetune.groups(rows, texts, wit_finetune.READ_TOKENS):
+        for group in wit_finetune.Split(lm, texts, stored).groups(rows, wit_finetune.READ_TOKENS):
             gill.img_hidden(lm, model.img, [texts[i] for i in group])
 
     if options.vicuna:
@@ -181,8 +145,8 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
 
 
 def gpt2_writer(device: torch.device) -> Writer:
-    writer = Writer(sources.find(sets.PAPER.gpt2, "--lm"), device)
-    writer.visual = Visual(512, writer.width, sets.PAPER.mapper_layers).to(device)
+    writer = Writer(sources.find(presets.PAPER.gpt2, "--lm"), device)
+    writer.visual = Visual(512, writer.width, presets.PAPER.mapper_layers).to(device)
     return writer.eval()  # without dropout, both sides must agree
 
 
@@ -228,37 +192,27 @@ def time_decode(options: Options, device: torch.device) -> dict[str, float]:
 
 
 def time_render(options: Options, device: torch.device) -> dict[str, float]:
-    import diffusers
-
-    library = load.transformers()
-    vae = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
-    text = library.CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12)
-    stock = diffusers.StableDiffusionPipeline(  # Stable Diffusion 1.5's sizes
-        unet=diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768),
-        vae=diffusers.AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **vae),
-        text_encoder=library.CLIPTextModel(text),
-        tokenizer=library.CLIPTokenizer(model_max_length=77),
-        scheduler=diffusers.PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1),
+    stock = load.diffusers().StableDiffusionPipeline(
+        **benchmark_laptop.stable_diffusion_parts(),
+        scheduler=load.diffusers().PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
     )
     stock.save_pretrained("sd")
     stock.to(device).set_progress_bar_config(disable=True)
-    ours = load.renderer(sources.Source("sd", "--renderer", ""), device, hardware.dtype(device, "auto"))
-    noise = torch.randn(1, 4, 64, 64)  # a seed gives other noise in another precision
+    ours = load.pipeline(sources.Source("sd", "--renderer", ""), hardware.choose(options.device, "auto"))
+    noise = torch.randn(1, 4, 64, 64, device=device)  # a seed gives other noise in another precision
+
+    @torch.inference_mode()
+    def draw() -> Any:
+        *_, z = render.denoise(ours, ["a"], noise.to(ours.unet.dtype), 2, 7.5, None)
+        return render.to_pixels(ours, z)
 
     def same(results: dict[str, Any]) -> None:
         assert np.abs(results["ours"].images - results["stock"].images).mean() < 0.02
 
-    t = race(
-        options,
-        same,
-        ours=lambda: render.draw(
-            ours, [Job("1", "a", "")], [0], {"num_inference_steps": 2, "latents": noise.to(ours.dtype)}
-        ),
-        stock=lambda: stock("a", output_type="np", num_inference_steps=2, latents=noise),
-    )
+    t = race(options, same, ours=draw, stock=lambda: stock("a", output_type="np", num_inference_steps=2, latents=noise))
     return {"render": t["stock"] / t["ours"]}
 
 
@@ -274,42 +228,48 @@ def time_score(options: Options, device: torch.device) -> dict[str, float]:
             render.Options(Path("rows.jsonl"), folder, "pocket", seed=seed, batch_size=32, device=options.device)
         )
         index = read_folder(folder)[1]
-        drawn.append([folder / index[i]["file"] for i in order])
+        drawn.append([folder / str(index[i].file) for i in order])
 
     def ours() -> list[list[float]]:
         shutil.rmtree("scores", ignore_errors=True)
         for folder in folders:
             with contextlib.redirect_stdout(io.StringIO()):
                 metrics.main(metrics.Options(folder, Path("rows.jsonl"), "scores" / folder, device=options.device))
-        sheets = [json.loads(("scores" / folder).read_bytes()) for folder in folders]
-        return [[sheet[part][name] for name in sheet["scores"] for part in ("scores", "floor")] for sheet in sheets]
+        written = [json.loads(("scores" / folder).read_bytes()) for folder in folders]
+        return [[one[part][name] for name in one["scores"] for part in ("scores", "floor")] for one in written]
 
     real = [Path(f"{i}.png") for i in order]
     t = race(
         options,
         lambda results: np.testing.assert_allclose(results["ours"], results["unshared"], atol=1e-4),
         ours=ours,
-        unshared=lambda: [baselines.score_method(paths, real, sets.POCKET, device) for paths in drawn],
+        unshared=lambda: [baselines.score_method(paths, real, presets.POCKET, device) for paths in drawn],
     )
     return {"score_six": t["unshared"] / t["ours"]}
 
 
 def main(options: Options) -> None:
     warnings.filterwarnings("ignore", module="torchvision")  # about the lpips package's old call
+    options = replace(options, out=options.out.resolve(), wit=options.wit.resolve() if options.wit else None)
     timers = {
         "gill": time_gill,
         "finetune": time_finetune,
         "decode": time_decode,
         "render": time_render,
         "score": time_score,
+        "photos": benchmark_laptop.time_photos,
+        "illustrate": benchmark_laptop.time_illustrate,
+        "scene": benchmark_laptop.time_scene,
+        "openvino": benchmark_laptop.time_openvino,
     }
     ratios: dict[str, float] = {}
-    for part in options.only:
-        torch.manual_seed(0)
-        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-            ratios |= timers[part](options, hardware.device(options.device))
-        hardware.release()
-        options.out.write_text(json.dumps({key: round(value, 2) for key, value in ratios.items()}, indent=2) + "\n")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for part in options.only:
+            torch.manual_seed(0)
+            ratios |= timers[part](options, hardware.choose(options.device).device)
+            hardware.release()
+            rounded = {key: round(value, 2) for key, value in ratios.items()}
+            options.out.write_text(json.dumps(rounded, indent=2) + "\n")
     print(options.out.read_text())
 
 

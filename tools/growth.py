@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
-from mindseye import wit
+from mindseye.datasets import wit
+from mindseye.formats.files import write_lines
 
 import numpy as np
 import tyro
@@ -71,14 +72,14 @@ def measure(command: str) -> tuple[float, float]:
     """Seconds and peak megabytes, in a process of its own."""
     stage, *arguments = command.split()
     if stage in ("render", "features"):
-        from mindseye import load
+        from mindseye.models import load
 
         import torch
 
         grey = np.full((2, 2, 3), 0.5)
         model = SimpleNamespace(encode_image=lambda pixels: torch.ones(len(pixels), 512))
-        load.renderer = lambda *_: lambda prompt, **_: SimpleNamespace(images=[grey] * len(prompt))  # type: ignore[assignment]
-        load.clip = lambda *_: load.Clip(model, lambda _: torch.zeros(1), torch.tensor, torch.device("cpu"))  # type: ignore[assignment]
+        load.pipeline = lambda *_: lambda prompt, **_: SimpleNamespace(images=[grey] * len(prompt))  # type: ignore[assignment]
+        load.clip = lambda *_: (model, lambda _: torch.zeros(1), None)  # type: ignore[assignment]
     sys.argv, start = [stage, *arguments], time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         runpy.run_module(f"mindseye.{stage}", run_name="__main__", alter_sys=True)

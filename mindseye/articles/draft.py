@@ -16,7 +16,7 @@ from mindseye.articles.layout import Layout, beside
 from mindseye.articles.page import Shown, article_page
 from mindseye.articles.plan import AS_IT_STANDS, Place, Plan, copy_file, picture_key
 from mindseye.articles.prompt_file import Wish
-from mindseye.articles.settings import DECIDE_A_PROMPT, checked, meant, path_for, token_for, with_flags
+from mindseye.articles.settings import DECIDE_A_PROMPT, Settings, checked, meant, path_for, token_for, with_flags
 from mindseye.console import Refusal, say
 from mindseye.formats.files import digest, file_digest, relative, write_lines, write_text
 from mindseye.models.presets import PRESETS
@@ -61,7 +61,9 @@ class Draft:
         self.claim()
 
         said, before = prompt_file.read(layout.prompts), self.plan.settings
-        remembered = checked(said.settings, layout.prompts) if said.settings else before
+        remembered = before if self.plan.written else Settings()  # a first run that failed may have had a wrong flag
+        if said.settings:
+            remembered = checked(said.settings, layout.prompts)
         settings = self.plan.settings = with_flags(remembered, flags, layout.root, layout.prompts)
         self.count_changed = settings.pictures != before.pictures or settings.photos != before.photos
         self.wishes = {id: self.edits_in(id, wish) for id, wish in said.wishes.items()}
@@ -211,9 +213,12 @@ class Draft:
             for picture in due:
                 self.finder.copy(picture.key, picture.id, picture.prompt, picture.alt)
         elif due:
-            self.drawer.draw(
-                {p.key: (p.id, p.passage, p.prompt, p.take) for p in due}, has_others=len(due) < len(pictures)
-            )
+            complaint = self.drawer.draw({p.key: (p.id, p.passage, p.prompt, p.take) for p in due})
+            if complaint and len(due) == len(pictures):
+                self.write(with_pictures=False)
+                raise Refusal(f"{self.layout.prompts}: {complaint}")
+            if complaint:
+                say(f"{self.layout.prompts}: {complaint}")
         plans.save(self.plan, self.layout)
 
     # ---- The files

@@ -10,7 +10,6 @@ from mindseye.articles.article import Passage
 from mindseye.articles.layout import Layout
 from mindseye.articles.plan import AS_IT_STANDS, Made, Plan, copy_file
 from mindseye.articles.settings import DECIDE_A_PICTURE, DECIDE_A_PROMPT, meant
-from mindseye.console import Refusal, say
 from mindseye.formats.files import cache_folder, digest, write_lines
 from mindseye.formats.folders import NoPicture, read_index
 from mindseye.formats.rows import read_objects
@@ -61,8 +60,8 @@ class Drawer:
             places[id].suggested, places[id].suggested_for = prompts[:3], source
             shown |= choosing.subject(prompts[0])
 
-    def draw(self, due: dict[str, tuple[str, Passage, str, int]], has_others: bool) -> None:
-        """`due` has, by each picture's key: its id, passage, prompt and take."""
+    def draw(self, due: dict[str, tuple[str, Passage, str, int]]) -> str | None:
+        """`due` has, by each picture's key: its id, passage, prompt and take. If none comes out, returns why."""
         row_ids = {key: id if take == 1 else f"{id} take {take}" for key, (id, _, _, take) in due.items()}
         write_lines(self.folder / "wanted.jsonl", ({"id": row_ids[key], "text": due[key][2]} for key in due))
         try:
@@ -71,14 +70,12 @@ class Drawer:
         except SystemExit as stop:
             if not isinstance(stop.__context__, NoPicture):
                 raise
-            complaint = f"{self.layout.prompts}: {str(stop.code).partition('pictures: ')[2]}"
-            if not has_others:
-                raise Refusal(complaint) from None
-            return say(complaint)
+            return str(stop.code).rpartition("pictures: ")[2]
         for (key, (id, _, prompt, _)), entry in zip(due.items(), read_index(self.folder / "pictures"), strict=True):
             if entry.file:
                 made = self.plan.made.setdefault(key, Made(file_name(prompt.rpartition(": ")[2], key, ".png"), id))
                 copy_file(Path(self.folder, "pictures", entry.file), self.layout.originals / made.file)
+        return None
 
     def tidy(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

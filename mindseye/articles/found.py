@@ -111,7 +111,7 @@ class Finder:
             crowd = np.array([lines.count(passage.line) + passage.pictured for passage in passages])
             merit = fit.merit[:, : len(passages)]
             chosen = matching.select(merit, photos, count, spent, crowd, must=bool(settings.pictures))
-            columns = matching.place(merit[chosen], [photos.taken[i] for i in chosen], crowd)
+            columns = matching.place(merit[chosen], [photos.taken[i] for i in chosen], passages, crowd, count < left)
             pairs += sorted(zip(chosen, columns, strict=True), key=lambda pair: photos.taken[pair[0]] or "")
             spent += chosen
 

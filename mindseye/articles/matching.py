@@ -9,9 +9,9 @@ from mindseye.stage.photos import Photos
 
 import numpy as np
 
-TEMPERATURE = 0.01  # of the cosines, as CLIP was trained
-OUT_OF_ORDER = 0.05  # the chance that a photograph does not follow the one taken before it
-CROWDED = 0.04  # in cosine: what a passage loses for each photograph that it has, while photographs are being chosen
+TEMPERATURE = 0.015  # of the cosines; CLIP was trained at 0.01
+OUT_OF_ORDER = 0.02  # the chance that a photograph does not follow the one taken before it
+CROWDED = 0.04  # in cosine: what a passage loses for each photograph that it has
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ def in_order(evidence: np.ndarray) -> np.ndarray:
     step = (1 - OUT_OF_ORDER) * step / step[0].sum() + OUT_OF_ORDER / places
 
     forward, backward = np.zeros_like(evidence), np.ones_like(evidence)
+    backward[-1] = step[:, -1]  # the chain starts from the article's beginning, and leads on to its end
     for i in range(photographs):
         forward[i] = evidence[i] * (forward[i - 1] @ step if i else step[0])
         forward[i] /= forward[i].sum()
@@ -84,11 +85,27 @@ def in_order(evidence: np.ndarray) -> np.ndarray:
     return forward * backward / (forward * backward).sum(1, keepdims=True)
 
 
-def place(merit: np.ndarray, taken: list[str | None], crowd: np.ndarray) -> list[int]:
-    """A passage for each photograph."""
+def welcome(passage: Passage) -> float:
+    """How readily people put a photograph after such a paragraph, whatever it says."""
+    readiness = min(len(passage.text.split()), 60) ** 0.5
+    if passage.text.endswith(":"):  # "Here is the result:"
+        readiness *= 3
+    if passage.indent:  # in a list or a quotation
+        readiness *= 0.3
+    return readiness
+
+
+def place(merit: np.ndarray, taken: list[str | None], passages: list[Passage], crowd: np.ndarray, apart: bool) -> list[int]:
+    """A passage for each photograph. A whole folder makes galleries, while a chosen few are kept `apart`."""
     chance = np.exp((merit - merit.max(1, keepdims=True)).astype(float) / TEMPERATURE)
+    chance *= [welcome(passage) for passage in passages]
     chance /= chance.sum(1, keepdims=True)
     timed = sorted((i for i, time in enumerate(taken) if time), key=lambda i: str(taken[i]))
     if len(timed) > 1:
         chance[timed] = in_order(chance[timed])
-    return [int(own.argmax()) for own in chance]
+
+    places, crowd = [0] * len(chance), crowd.astype(float)
+    for i in np.argsort(-chance.max(1)):  # the surest first
+        places[i] = int((chance[i] * np.exp(-CROWDED * crowd / TEMPERATURE)).argmax())
+        crowd[places[i]] += apart
+    return places

@@ -56,7 +56,7 @@ def save_rows(
     if held is not None:
         records.claim(held_out, "prepare")
     with ExitStack() as stack:
-        written = []
+        written: list[tuple[Path, Path, records.Prepared, int]] = []
         for out, own in parts.items():
             draft = stack.enter_context(records.drafted(out))
             written.append((draft, out, *write_rows(draft, out, own, stage, preset, "held" if written else "")))

@@ -21,16 +21,16 @@ class HalfStored(nn.Module):
         return self.stored.float()
 
 
-class Conv2d(HalfStored, nn.Conv2d):  # type: ignore[misc]
+class Conv2d(HalfStored, nn.Conv2d):  # type: ignore[override]
     pass
 
 
-class Embedding(HalfStored, nn.Embedding):  # type: ignore[misc]
+class Embedding(HalfStored, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.stored).float()
 
 
-class Linear(HalfStored, nn.Linear):  # type: ignore[misc]
+class Linear(HalfStored, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         at_a_time = IN_CACHE if input.numel() <= FEW_ROWS * self.in_features else AT_MOST
         if self.stored.numel() <= at_a_time:

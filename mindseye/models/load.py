@@ -70,7 +70,7 @@ def llm(source: Source, hardware: Hardware, compact: bool = True) -> Any:
         say(f"{source.short_name} is published in bfloat16 and may overflow in float16, so it computes in float32")
         dtype = torch.float32
     if compact and dtype == torch.float32 and published in (torch.bfloat16, torch.float16):  # widening loses nothing
-        lm = widen(pretrained(source, "AutoModelForCausalLM", hardware.device, published))
+        lm: Any = widen(pretrained(source, "AutoModelForCausalLM", hardware.device, published))
     else:
         lm = pretrained(source, "AutoModelForCausalLM", hardware.device, dtype)
 

@@ -60,15 +60,17 @@ class Clip:
 
 
 def pooled(clip: Clip, title: str, text: str) -> Tensor:
-    """One vector for a text longer than CLIP reads. Its three views each count a third."""
+    """One vector for a text longer than CLIP reads, from three views of it."""
     parts = sentences(text) or [text]
     parts = parts[:: 1 + (len(parts) - 1) // MOST_SENTENCES]
-    vectors = clip.texts([title, text, *parts])  # (2 + sentences, width)
+    has_title = bool(title.strip())
+    views = [f"A photo of {title}.", f"{title}. {text}"] if has_title else [text, text]
+    vectors = clip.texts([*views, *parts])  # (2 + sentences, width)
 
-    subject = vectors[0] if title.strip() else 0  # a title names the subject, and says nothing else
+    subject = vectors[0] if has_title else 0  # a title names the subject; CLIP learnt from captions, so it gets one
     opening = vectors[1]  # the text as far as CLIP reads, with its words in context
     whole = F.normalize(vectors[2:].mean(0), dim=0)  # what the sentences have in common, to the very end
-    return F.normalize(subject + opening + whole, dim=0)
+    return F.normalize(subject + opening + 2 * whole, dim=0)
 
 
 def best_of(clip: Clip, pictures: list[Image.Image], title: str, text: str) -> int:

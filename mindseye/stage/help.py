@@ -13,7 +13,7 @@ def answer_help(script: Path) -> None:
         return
     tree = ast.parse(script.read_bytes())
     for options in [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Options"]:
-        used = {node.id for node in ast.walk(options) if isinstance(node, ast.Name)}
+        used = {node.id for node in ast.walk(options) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
         imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         needed = [node for node in imports if used & {alias.asname or alias.name for alias in node.names}]
         module = sys.modules["options_only"] = ModuleType("options_only")

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mindseye.console import Refusal, rank, say
 from mindseye.formats import records
@@ -113,7 +114,8 @@ class Library:
                 by_content.setdefault(file_digest(path), path)
             except OSError as error:
                 say(f"{path}: skipped: {error.strerror}")
-        cache = Cache("photographs", self.store, "", list(by_content), Seen | str, self.batch_size)  # type: ignore[arg-type, var-annotated]
+        kind: Any = Seen | str
+        cache = Cache[str, Seen | str]("photographs", self.store, "", list(by_content), kind, self.batch_size)
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as workers:  # each may hold 50 megapixels
             for batch in cache.batches():
                 cache.save(batch, look(self.clip, [by_content[content] for content in batch], workers))

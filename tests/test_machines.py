@@ -1,0 +1,114 @@
+"""Machines that the tests do not run on: a pretend GPU, an old one, half precision, a full disk, a hub that refuses."""
+
+import os
+import shutil
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+from mindseye.console import Refusal
+from mindseye.models import half_storage, hardware, load, sources
+from mindseye.models.hardware import CPU, Hardware
+
+import numpy as np
+import pytest
+import torch
+from conftest import lines, photograph, refused, run, stored, write_rows
+from fake_gpu import FakeGPU
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_every_model_stage_keeps_its_tensors_on_the_gpu(model, monkeypatch, capsys, kind):
+    sd, clip, gpt2, bart, llama, encoder = map(model, ["sd", "clip", "gpt2", "bart", "llama", "deberta"])
+    Path("photos").mkdir()
+    write_rows("r.jsonl", [{"text": f"Row {i}.", "references": [f"c{i}."], "image": photograph(f"photos/{i}.png", i)} for i in range(3)])
+    Path("a.md").write_text("A mill stands by the river.\n\nA boat lies in the harbour.")
+    gpu = FakeGPU(kind)
+    monkeypatch.setattr(hardware, "device", lambda _: gpu.device)
+    monkeypatch.setattr(hardware, "half_precision", lambda _: torch.float32)
+    monkeypatch.setattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", lambda _: None)
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(gpu.device))
+    commands = [
+        f"render r.jsonl --models pocket --renderer {sd} --steps 2 --best-of 2 --clip {clip} --out p",
+        f"retrieve r.jsonl --photos photos --clip {clip} --batch-size 2 --out found",
+        f"features p --clip {clip} --out f.npy",
+        f"features r.jsonl --captions --models pocket --renderer {sd} --out t.npy",
+        f"pretrain_mapper r.jsonl --features f.npy --val r.jsonl --val-features f.npy --lm {gpt2} --out m.pt",
+        f"finetune r.jsonl --task activitynet --features f.npy --mapper m.pt --lm {gpt2} --tokens-out 5 --epochs 2 --out a",
+        f"finetune r.jsonl --task commongen --features f.npy --lm {bart} --tokens-out 5 --epochs 1 --out b",
+        "generate r.jsonl --model a --features f.npy --top-p 0.9 --out a.jsonl",
+        "generate r.jsonl --model b --features f.npy --beams 2 --out b.jsonl",
+        f"wit_finetune r.jsonl --targets t.npy --val r.jsonl --val-targets t.npy --llm {llama} --epochs 2 --out g.pt",
+        "wit_images r.jsonl --method gill --gill g.pt --steps 2 --out gill",
+        f"wit_images r.jsonl --llm {llama} --no-draw --out asked",
+        f"illustrate a.md --llm {llama} --sbert {encoder} --renderer {sd} --steps 2",
+        f"metrics p --rows r.jsonl --clip {clip} --bertscore {encoder} --bertscore-layer 1 --sbert {encoder} --out s.json",
+    ]
+    for command in commands:
+        before = gpu.ops
+        with gpu:
+            run(command)
+        assert gpu.ops > before and f"on {kind}, float32" in capsys.readouterr().out, command
+    assert len(stored("s.json")["scores"]) == 5 and len(lines("b.jsonl")) == 3 and os.environ["USE_HUB_KERNELS"] == "0"
+
+
+def test_a_gpu_that_this_build_cannot_drive_gets_the_install_command(monkeypatch):
+    write_rows("rows.jsonl", ["a"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_100", "compute_120"])
+    assert all(part in refused("render rows.jsonl --out p") for part in ("capability 7.0", "pip install", "cu126"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The NVIDIA driver on your system is too old", stacklevel=1))
+    assert "driver is too old" in refused("render rows.jsonl --out p")
+
+
+def test_half_storage_halves_the_weights_and_computes_in_float32(model, monkeypatch):
+    plain = load.llm(sources.find(model("qwen3")), CPU).bfloat16()
+    plain.save_pretrained("half")
+    monkeypatch.setattr(half_storage, "LARGE", 0), monkeypatch.setattr(half_storage, "IN_CACHE", 500)
+    compact, ids = load.llm(sources.find("./half"), CPU), torch.tensor([[5, 6, 7]])
+    exact = load.llm(sources.find("./half"), CPU, compact=False)
+    torch.testing.assert_close(compact(ids).logits, exact(ids).logits)
+    assert sum(t.nbytes for t in compact.state_dict().values()) < 0.55 * sum(t.nbytes for t in exact.state_dict().values())
+    assert load.llm(sources.find("./half"), Hardware(CPU.device, torch.float16))(ids).logits.dtype == torch.float32
+
+    def drawn(may_round):
+        pipeline = load.pipeline(sources.find_renderer(str(model("lcm"))), Hardware(CPU.device, may_round=may_round))
+        return pipeline("a", generator=torch.Generator().manual_seed(0), output_type="np").images
+
+    assert 0 < np.abs(drawn(True) - drawn(False)).mean() < 0.005
+
+
+def test_the_laptop_renderer_draws_512_pixels_from_a_folder_too(model):
+    shutil.copytree(model("lcm"), "lcm")
+    config = Path("lcm/unet/config.json")
+    config.write_text(config.read_text().replace('"sample_size": 8', '"sample_size": 96'))
+    assert load.pipeline(sources.find_renderer("./lcm"), CPU).unet.config.sample_size == 64
+
+
+def test_room_is_checked_before_the_work(model, monkeypatch):
+    write_rows("rows.jsonl", [{"text": "a", "references": ["b"]}])
+    command = f"features rows.jsonl --captions --renderer {model('sd')} --out t.npy"
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    assert "GB free" in refused(command)
+
+
+def test_a_large_download_is_announced_and_a_gated_model_says_how_to_log_in(monkeypatch, capsys):
+    files = [SimpleNamespace(rfilename=name, size=2 * 10**9) for name in ("a.safetensors", "a.fp16.safetensors", "a.bin")]
+    monkeypatch.setattr(sources.hub(), "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
+    sources.announce_download("no/such")
+    assert "downloads 2.0 GB" in capsys.readouterr().out
+    error = OSError("401 Client Error")
+    error.response = SimpleNamespace(status_code=401)
+    with pytest.raises(Refusal, match="hf auth login"), sources.explained("gated/model", "--llm"):
+        raise error
+
+
+def test_a_cached_model_opens_when_the_network_is_down():
+    def loader(name, local_files_only=False):
+        if not local_files_only:
+            raise ConnectionError
+        return f"cached {name}"
+
+    assert load.fetched(loader, "some/model") == "cached some/model"

@@ -1,0 +1,190 @@
+"""Redraw the tutorials' figures in docs/figures, from real runs.
+
+    python tools/figures.py --mapper mapper.pt
+
+It first runs recipes/wit.sh and recipes/inlg.sh activitynet, which do only what is missing. The mapper is one that was
+pretrained on real photographs, as in docs/results.md; without it, that figure is left as it is.
+"""
+
+import subprocess
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import finetune
+import pretrain_mapper
+import render
+from mindseye.formats import records
+from mindseye.formats.folders import read_index
+from mindseye.formats.rows import read_rows
+from mindseye.models import load, sources
+from mindseye.models.hardware import CPU
+from mindseye.networks.clip import Clip
+from mindseye.networks.inlg import Visual, Writer
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from skimage import data
+
+ROOT = Path(__file__).resolve().parent.parent
+FIGURES = ROOT / "docs/figures"
+FONT = ImageFont.load_default(14)
+Cell = tuple[str, Image.Image, str]  # a heading, a picture, and the words under it
+
+
+@dataclass(frozen=True)
+class Options:
+    mapper: Path | None = None
+    """From pretrain_mapper.py, on captioned photographs, with a frozen language model."""
+    runs: Path = Path("out")
+    """Where the recipes write."""
+    recipes: bool = True
+    """--no-recipes takes their outputs as they are."""
+
+
+def sheet(name: str, rows: list[list[Cell]], side: int = 112, lines: int = 0, top: str = "") -> None:
+    """Rows of pictures, with room for `lines` of words under each."""
+    width, height = side + 20, side + 34 + 17 * lines
+    columns = max(map(len, rows))
+    heading = textwrap.wrap(top, columns * width // 7)
+    start = 18 * len(heading) + 8
+    figure = Image.new("RGB", (columns * width + 10, start + len(rows) * height), "white")
+    pen = ImageDraw.Draw(figure)
+    pen.multiline_text((10, 4), "\n".join(heading), "black", FONT)
+    for i, row in enumerate(rows):
+        for j, (title, picture, words) in enumerate(row):
+            x, y = 10 + j * width, start + i * height
+            pen.text((x, y + 4), title, "black", FONT)
+            figure.paste(ImageOps.fit(picture.convert("RGB"), (side, side)), (x, y + 24))
+            under = textwrap.wrap(words, width // 7, max_lines=lines or None, placeholder=" ...")
+            pen.multiline_text((x, y + side + 28), "\n".join(under), "#555", FONT, spacing=3)
+    figure.save(FIGURES / f"{name}.png", optimize=True)
+
+
+@torch.inference_mode()
+def denoising() -> None:
+    pipeline = load.pipeline(sources.find_renderer("pocket:diffusion"), CPU)
+
+    def steps(w: float) -> list[Image.Image]:
+        generators = [torch.Generator().manual_seed(0)]
+        noise = render.starting_noise(pipeline, generators, {})
+        codes = [noise, *render.denoise(pipeline, ["Lava pours from the crater."], noise, 8, w, generators)]
+        return [Image.fromarray((255 * render.to_pixels(pipeline, z).images[0]).astype(np.uint8)) for z in codes]
+
+    by_step = [(f"step {i}" if i else "noise", picture, "") for i, picture in enumerate(steps(1.5))]
+    sheet("denoising", [by_step, [(f"w = {w}", steps(w)[-1], "") for w in (1, 1.5, 2, 3, 5, 7.5, 15)]], side=80)
+
+
+def switch(runs: Path) -> None:
+    """Train the tutorial's model again, and watch one batch: at the step of the switch, and at the end."""
+    seen: list[Any] = []
+
+    @torch.no_grad()
+    def cosines(writer: Any, batch: Any, v: torch.Tensor) -> np.ndarray:
+        t = writer.eval()(batch, v)[2]
+        writer.train()
+        return (F.normalize(t.float()) @ F.normalize(v).T).numpy()
+
+    def watched(writer: Any, batch: Any, v: torch.Tensor, switched_on: bool) -> Any:
+        if switched_on and not seen:
+            seen.extend([(writer, batch, v), cosines(writer, batch, v)])
+        return step_losses(writer, batch, v, switched_on)
+
+    step_losses = finetune.step_losses
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(finetune, "step_losses", watched):
+        finetune.main(finetune.Options(runs / "data/train.jsonl", "activitynet", Path(out), runs / "train.npy", runs / "mapper.pt"))
+    tables = {"At the switch": seen[1], "At the end": cosines(*seen[0])}
+
+    index = read_index(runs / "train.pictures")
+    pictures = [Image.open(runs / "train.pictures" / str(index[example.row].file)) for example in seen[0][1]]
+    endings = [read_rows(runs / "data/train.jsonl")[example.row].references[0] for example in seen[0][1]]
+    figure = Image.new("RGB", (900, 410), "white")
+    pen = ImageDraw.Draw(figure)
+    for left, (title, table) in zip((140, 530), tables.items(), strict=True):
+        pen.text((left, 4), title, "black", FONT)
+        for i, picture in enumerate(pictures):
+            figure.paste(picture.resize((36, 36)), (left + 44 * i + 4, 26))
+            pen.text((134, 87 + 42 * i), "... " + endings[i].partition("look at ")[2], "black", FONT, anchor="rm")
+            for j, value in enumerate(table[i]):
+                shade = int(255 * (1 - np.clip(value, 0, 1)))
+                box = (left + 44 * j, 66 + 42 * i, left + 44 * j + 42, 106 + 42 * i)
+                pen.rectangle(box, (shade, (shade + 255) // 2, 255), "black" if i == j else "#ddd")
+                pen.text((box[0] + 21, box[1] + 20), f"{value:.2f}", "black", FONT, anchor="mm")
+    figure.save(FIGURES / "switch.png", optimize=True)
+
+
+def curves(name: str, by_label: dict[str, list[list[float]]], switch: int | None = None) -> None:
+    """All on one pair of axes."""
+    figure = Image.new("RGB", (720, 270), "white")
+    pen = ImageDraw.Draw(figure)
+    epochs, most = (max(point[axis] for curve in by_label.values() for point in curve) for axis in (0, 1))
+
+    def at(epoch: float, loss: float) -> tuple[float, float]:
+        return 45 + 440 * epoch / epochs, 235 - 220 * loss / most
+
+    pen.line([at(0, most), at(0, 0), at(epochs, 0)], "#999")
+    for loss in (0, most / 2, most):
+        pen.text((40, at(0, loss)[1]), f"{loss:.1f}", "black", FONT, anchor="rm")
+    for epoch in range(round(epochs) + 1):
+        pen.text((at(epoch, 0)[0], 240), str(epoch) if epoch else "epochs: 0", "black", FONT, anchor="ma")
+    if switch is not None:
+        pen.line([at(switch, 0), at(switch, most)], "#999")
+        pen.text(at(switch + 0.05, most), "the switch", "#555", FONT)
+    for i, ((label, curve), colour) in enumerate(zip(by_label.items(), ("#1f6fb2", "#2b8a3e", "#7b4fa3", "#c8501e"), strict=False)):
+        pen.line([at(*point) for point in curve], colour, 2)
+        pen.text((505, 20 + 22 * i), label, colour, FONT)
+    figure.save(FIGURES / f"{name}.png", optimize=True)
+
+
+def losses(inlg: Path, wit: Path) -> None:
+    runs = [records.read(inlg / f"{name}-41", records.Finetuned).run for name in ("text", "shuffled", "contrastive")]
+    by_label = {f"teacher: {run.name}": (run.curves or {})["teacher"] for run in runs}
+    curves("inlg-losses", by_label | {"contrastive": (runs[-1].curves or {})["contrastive"]}, runs[-1].switch)
+    gill = records.read(wit / "on-paragraphs-default.pt", records.TrainedGill)
+    ends = gill.curves["val_l2"][-1][0]
+    curves("gill-losses", gill.curves | {"val_l2_of_mean": [[0, gill.val_l2_of_mean], [ends, gill.val_l2_of_mean]]})
+
+
+def methods(runs: Path) -> None:
+    folders = {"caption": "caption", "truncate": "truncate", "title": "title", "zero-shot": "zero-shot-default"}
+    folders |= {"scene": "scene", "gill": "gill-tuned-default"}
+    row = read_rows(runs / "data/test.jsonl")[0]
+    cells = [("the real picture", Image.open(str(row.image)), "")]
+    for method, folder in folders.items():
+        entry = read_index(runs / folder)[0]
+        cells.append((method, Image.open(runs / folder / str(entry.file)), "(no words)" if method == "gill" else entry.prompt))  # type: ignore[arg-type]
+    sheet("methods", [cells], lines=6, top=f"Title: {row.title}. Text: {row.text}")  # type: ignore[list-item]
+
+
+@torch.no_grad()
+def captions(mapper: Path) -> None:
+    models = records.read(mapper, records.Pretrained).models
+    clip, writer = Clip(models["clip"].name), Writer(models["lm"].name)
+    writer.visual = Visual.read(mapper)
+    photographs = [Image.fromarray(load()).convert("RGB") for load in (data.astronaut, data.camera, data.chelsea, data.coffee, data.rocket)]
+    v = clip.pixels(torch.stack([clip.preprocess(photograph) for photograph in photographs]))
+    said = [pretrain_mapper.caption(writer.eval(), one[None]) for one in v]
+    sheet("captions", [[("", picture, words) for picture, words in zip(photographs, said, strict=True)]], 150, lines=4)
+
+
+def main(options: Options) -> None:
+    FIGURES.mkdir(exist_ok=True)
+    wit, inlg = options.runs / "wit", options.runs / "activitynet"
+    for out, *recipe in ((wit, "wit.sh"), (inlg, "inlg.sh", "activitynet")) if options.recipes else ():
+        subprocess.run(["env", f"OUT={out}", str(ROOT / "recipes" / str(recipe[0])), *map(str, recipe[1:])], check=True)
+    denoising()
+    switch(inlg)
+    losses(inlg, wit)
+    methods(wit)
+    if options.mapper:
+        captions(options.mapper)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options, description=__doc__))
