@@ -25,7 +25,7 @@ OPAQUE = [
     f"$$\nx\n=\n\n{PROSE}\n$$",
     f"\\begin{{align}}\n\n{PROSE}\n\n\\end{{align}}",
     f"{{% highlight c %}}\n\n{PROSE}\n\n# x\n{{% endhighlight %}}",
-    f"{{{{< note a=\"b\" >}}}}\n\n{PROSE}\n\n{{{{< /note >}}}}",
+    f'{{{{< note a="b" >}}}}\n\n{PROSE}\n\n{{{{< /note >}}}}',
     f"::: {{.callout}}\n::: inner\n{PROSE}\n:::\n\n{PROSE}\n:::",
     f"<Tabs on={{() => 1}}>\n\n{PROSE}\n\n</Tabs>",
     f"export const note = {{\n text: '{PROSE}' }}",
@@ -40,8 +40,25 @@ HIDDEN = [
     "<div hidden>\n\nSECRET\n\n</div>",
     "{% if x %}\n<!-- SECRET -->\n{% endif %}",
 ]
-NOT_PROSE = ["# A heading", f"| a | b |\n|---|---|\n| {PROSE} | x |", "* * *", "[name]: https://example.org", "![a picture](theirs.png)", *OPAQUE, *HIDDEN]
-BLOCKS = [*NOT_PROSE, PROSE, PROSE.replace(", ", ",\n"), f"> {PROSE}", f"1. {PROSE}\n2. {PROSE}", "Short\u2028one.", "== Part ==", f"{PROSE} <!-- SECRET\n\nSECRET -->"]
+NOT_PROSE = [
+    "# A heading",
+    f"| a | b |\n|---|---|\n| {PROSE} | x |",
+    "* * *",
+    "[name]: https://example.org",
+    "![a picture](theirs.png)",
+    *OPAQUE,
+    *HIDDEN,
+]
+BLOCKS = [
+    *NOT_PROSE,
+    PROSE,
+    PROSE.replace(", ", ",\n"),
+    f"> {PROSE}",
+    f"1. {PROSE}\n2. {PROSE}",
+    "Short\u2028one.",
+    "== Part ==",
+    f"{PROSE} <!-- SECRET\n\nSECRET -->",
+]
 MD, TXT = Path("a.md"), Path("a.txt")
 
 
@@ -60,7 +77,12 @@ def embedded(page):
     return [base64.b64decode(content) for content in re.findall(r'src="data:[^,]+,([^"]+)"', page)]
 
 
-@given(st.lists(st.sampled_from(BLOCKS), min_size=1), st.sampled_from(["\n", "\r\n"]), st.booleans(), st.sampled_from([MD, TXT]))
+@given(
+    st.lists(st.sampled_from(BLOCKS), min_size=1),
+    st.sampled_from(["\n", "\r\n"]),
+    st.booleans(),
+    st.sampled_from([MD, TXT]),
+)
 def test_our_lines_show_and_taking_them_out_gives_back_the_source(blocks, end, final_newline, path):
     source = ("\n\n".join(blocks) + "\n" * final_newline).replace("\n", end)
     article = Article(source, path)
@@ -80,10 +102,25 @@ def test_any_number_of_pictures_up_to_the_paragraphs(lengths, data):
 
 
 @pytest.mark.parametrize(
-    "front", [f"\n---\ntitle: 'Ports' # SECRET\nabout: {PROSE}\n---", f'+++\ntitle = "Ports"\n\nabout = "{PROSE}"\n+++', f'{{\n  "title": "Ports",\n"about": "{PROSE}"\n}}']
+    "front",
+    [
+        f"\n---\ntitle: 'Ports' # SECRET\nabout: {PROSE}\n---",
+        f'+++\ntitle = "Ports"\n\nabout = "{PROSE}"\n+++',
+        f'{{\n  "title": "Ports",\n"about": "{PROSE}"\n}}',
+    ],
 )
 def test_only_prose_is_a_passage(front):
-    blocks = [front, *NOT_PROSE, "The only prose.", "## References", PROSE, "### Books", PROSE, "## Sources", f"Low, A. (1999). {PROSE}"]
+    blocks = [
+        front,
+        *NOT_PROSE,
+        "The only prose.",
+        "## References",
+        PROSE,
+        "### Books",
+        PROSE,
+        "## Sources",
+        f"Low, A. (1999). {PROSE}",
+    ]
     article = Article("\n\n".join(blocks), MD)
     assert [(passage.heading, passage.text) for passage in article.passages()] == [("", "The only prose.")]
     assert Article(f"{front}\n{PROSE}", MD).title == "Ports"
@@ -94,11 +131,15 @@ def test_code_and_prices_are_not_taken_for_comments_or_maths():
     assert len(Article(source, MD).passages()) == 3 and "shown" in article_page(Article(source, MD), [], [])
 
 
-@pytest.mark.parametrize("name", ["html-comments.md", "obsidian-comment.md", "liquid-comment.md", "front-matter-after-blank.md"])
+@pytest.mark.parametrize(
+    "name", ["html-comments.md", "obsidian-comment.md", "liquid-comment.md", "front-matter-after-blank.md"]
+)
 def test_private_text_reaches_neither_the_page_nor_a_prompt(name):
     article = hard(name)
     page = article_page(article, [], [HARD / "articles"])
-    assert article.passages() and not re.search("SECRET|landlord|check the date|fishing boat", page + str(article.passages()))
+    assert article.passages() and not re.search(
+        "SECRET|landlord|check the date|fishing boat", page + str(article.passages())
+    )
     assert all(b"SECRET" not in content and not Image.open(io.BytesIO(content)).getexif() for content in embedded(page))
     assert name != "html-comments.md" or ("Visible note." in page and len(embedded(page)) == 1)
 
@@ -126,9 +167,13 @@ def test_the_writers_own_picture_counts_in_any_notation(name):
 def test_the_page_shows_every_kind_of_picture_and_all_of_a_deep_list():
     assert len(embedded(article_page(hard("own-pictures/post.md"), [], [HARD / "articles/own-pictures"]))) == 5
     assert "THE END" in article_page(hard("deep-list.md"), [], [])
-    Path("map.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg" xmlns:i="i" i:file="SECRET"><metadata>SECRET</metadata><g/></svg>')
+    Path("map.svg").write_text(
+        '<svg xmlns="http://www.w3.org/2000/svg" xmlns:i="i" i:file="SECRET"><metadata>SECRET</metadata><g/></svg>'
+    )
     inline = base64.b64encode((HARD / "articles/house.jpg").read_bytes()).decode()
-    contents = embedded(article_page(Article(f'![](map.svg) <img src="data:image/jpeg;base64,{inline}">', MD), [], [Path()]))
+    contents = embedded(
+        article_page(Article(f'![](map.svg) <img src="data:image/jpeg;base64,{inline}">', MD), [], [Path()])
+    )
     assert len(contents) == 2 and not any(b"SECRET" in content for content in contents)
 
 
@@ -148,9 +193,14 @@ def test_pictures_are_spread_through_the_document():
 
 @pytest.mark.download
 def test_something_to_show_beats_a_long_argument():
-    argument = "Then my brother rang, and we argued about money for an hour, and he said that I never listen, and I said the same of him. " * 2
+    argument = (
+        "Then my brother rang, and we argued about money for an hour, and he said that I never listen, and I said the same of him. "
+        * 2
+    )
     source = f"{argument}\n\nIn the morning the tent stood in thick fog by the lake.\n\nThanks for reading, and please subscribe so that you hear when the next part of this story is out."
-    (chosen,) = choosing.spread(Article(source, MD).passages(), 1, choosing.concreteness("sentence-transformers/all-MiniLM-L6-v2", "cpu"))
+    (chosen,) = choosing.spread(
+        Article(source, MD).passages(), 1, choosing.concreteness("sentence-transformers/all-MiniLM-L6-v2", "cpu")
+    )
     assert "tent" in chosen.text
 
 
@@ -160,8 +210,14 @@ def test_a_subject_is_not_drawn_twice():
 
 
 def test_a_reworded_passage_and_the_second_of_two_twins_are_found_again():
-    passages = Article(f"Something new is here.\n\n{PROSE}\n\n{PROSE}\n\nA red kite flew high over the old town.", MD).passages()
-    places = {"twin": Place(PROSE, 1), "kite": Place("A red kite flew over the town."), "gone": Place("Nothing like it.")}
+    passages = Article(
+        f"Something new is here.\n\n{PROSE}\n\n{PROSE}\n\nA red kite flew high over the old town.", MD
+    ).passages()
+    places = {
+        "twin": Place(PROSE, 1),
+        "kite": Place("A red kite flew over the town."),
+        "gone": Place("Nothing like it."),
+    }
     assert {id: passage.line for id, passage in choosing.recognise(places, passages).items()} == {"twin": 4, "kite": 6}
 
 
@@ -182,4 +238,9 @@ def test_nothing_in_an_article_can_run_or_leak():
     tags = tags_of(article_page(Article(source, MD), [Shown(4, '"><script>', Path("outside.png"))], [Path("site")]))
     assert {name for name, _ in tags} == {"html", "meta", "title", "style", "h1", "p", "a", "img", "figure"}
     assert [found["href"] for _, found in tags if "href" in found] == ["other.md"] and "onerror" not in str(tags)
-    assert [found["src"][:14] for name, found in tags if name == "img"] == ["x", "data:image/png", "data:image/png", "../outside.png"]
+    assert [found["src"][:14] for name, found in tags if name == "img"] == [
+        "x",
+        "data:image/png",
+        "data:image/png",
+        "../outside.png",
+    ]

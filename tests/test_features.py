@@ -34,7 +34,9 @@ def test_pictures_are_read_as_a_viewer_shows_them():
         assert np.array_equal(pictures.open_picture(path), shown), path
 
 
-@pytest.mark.parametrize(("odd", "plain"), [("dpi-as-text.jpg", "turned.jpg"), ("float.tif", "8bit.tif"), ("profile.png", "plain.png")])
+@pytest.mark.parametrize(
+    ("odd", "plain"), [("dpi-as-text.jpg", "turned.jpg"), ("float.tif", "8bit.tif"), ("profile.png", "plain.png")]
+)
 def test_odd_metadata_and_depths_read_like_their_plain_twins(odd, plain):
     a, b = (np.array(pictures.open_picture(HARD / "pictures" / name)).astype(int) for name in (odd, plain))
     assert a.shape == b.shape and np.abs(a - b).max() <= 1 and a.std() > 10
@@ -65,7 +67,10 @@ def test_an_unreadable_picture_is_named_and_rows_stay_aligned(encode, capsys):
     Path("1.png").write_bytes(Path("1.png").read_bytes()[:200])
     Path("2.png").unlink()
     run(f"{encode} --out some.npy")
-    assert "1.png: cut short or damaged" in capsys.readouterr().out and list(stored("some.npy.json")["left_out"]) == ["2", "3"]
+    assert "1.png: cut short or damaged" in capsys.readouterr().out and list(stored("some.npy.json")["left_out"]) == [
+        "2",
+        "3",
+    ]
     features = read_features(Path("some.npy"), read_rows(Path("rows.jsonl"))[::-1], Path("rows.jsonl"))
     assert [row.id for row in features.rows] == ["5", "4", "1"]
     np.testing.assert_allclose(features[[0, 1, 2]], np.load("all.npy")[[4, 3, 0]], atol=1e-5)

@@ -147,9 +147,13 @@ def test_recall_counts_rows_whose_own_target_is_among_the_ten_nearest():
 
 def test_the_rates_that_the_optimiser_gets(tune, monkeypatch):
     rates, step = [], torch.optim.AdamW.step
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self, *a: rates.append([g["lr"] for g in self.param_groups]) or step(self, *a))
+    monkeypatch.setattr(
+        torch.optim.AdamW, "step", lambda self, *a: rates.append([g["lr"] for g in self.param_groups]) or step(self, *a)
+    )
     run(f"{tune} --epochs 4 --warmup 2 --rate 0.01 --out g.pt")
-    torch.testing.assert_close(torch.tensor(rates), torch.tensor([0.005, 0.01, 0.01, 0.005])[:, None] * torch.tensor([1, 0.01]))
+    torch.testing.assert_close(
+        torch.tensor(rates), torch.tensor([0.005, 0.01, 0.01, 0.005])[:, None] * torch.tensor([1, 0.01])
+    )
     assert wit_finetune.learning_rate(Step(9, 10, 0, 0, [], False), presets.PAPER.gill) == 3e-4
 
 
@@ -203,3 +207,15 @@ def test_the_released_layout_needs_only_the_mapper_and_the_eight_rows(tune, mode
     del released["state_dict"][key]
     checkpoints.write(released, Path("gill.pth.tar"))
     assert key in refused(f"{draw} --llm {model('opt')}")
+
+
+def test_the_best_epoch_is_kept_and_not_the_last(tune, monkeypatch):
+    losses, seen = iter([3.0, 1.0, 2.0]), []
+
+    def validate(model, *_):
+        seen.append(model.img.detach().clone())
+        return {"val_l2": next(losses), "val_l2_of_mean": 9.0, "val_recall_at_10": 1.0}
+
+    monkeypatch.setattr(wit_finetune, "validate", validate)
+    run(f"{tune} --epochs 3 --out g.pt")
+    assert stored("g.pt.json")["best_epoch"] == 1 and torch.equal(weights("g.pt")[gill.IMG_KEY], seen[1])

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -13,7 +14,9 @@ from conftest import HARD, ROOT, edit, interrupt, lines, photograph, real_clip, 
 from PIL import Image
 
 PICTURE = re.compile(r"\r?\n\r?\n!\[.+\]\(.+\.pictures/[\w-]+\.(?:png|jpg)\)")
-SOURCE, COPY, PAGE, PROMPTS = (Path(f"île 1.{end}") for end in ("md", "illustrated.md", "illustrated.html", "prompts.txt"))
+SOURCE, COPY, PAGE, PROMPTS = (
+    Path(f"île 1.{end}") for end in ("md", "illustrated.md", "illustrated.html", "prompts.txt")
+)
 AGAIN = "illustrate 'île 1.md'"
 
 
@@ -51,7 +54,10 @@ def test_the_copy_differs_only_by_its_pictures(command, model):
     run(f"{command} --method scene --llm {model('qwen3')} --style=-ink --size 32x16")
     assert PICTURE.subn("", COPY.read_text()) == (source, 3) and SOURCE.read_text() == source
     assert PAGE.read_text().count('src="data:image/png') == 3
-    assert all(row["prompt"].startswith("-ink, ") and Image.open(f"île 1.pictures/{row['file']}").size == (32, 16) for row in drawn().values())
+    assert all(
+        row["prompt"].startswith("-ink, ") and Image.open(f"île 1.pictures/{row['file']}").size == (32, 16)
+        for row in drawn().values()
+    )
     assert PROMPTS.read_text().count("-ink") == 1 and "-ink" not in COPY.read_text()
 
 
@@ -95,7 +101,11 @@ def test_edits_are_kept_and_only_their_pictures_change(command, monkeypatch):
 
 def test_add_remove_retake_go_back_and_describe(command, monkeypatch):
     run(f"{command} --no-draw")
-    assert not PAGE.exists() and not list(Path().rglob("*.png")) and len(re.findall(r"(?m)^\w{8}: ", PROMPTS.read_text())) == 3
+    assert (
+        not PAGE.exists()
+        and not list(Path().rglob("*.png"))
+        and len(re.findall(r"(?m)^\w{8}: ", PROMPTS.read_text())) == 3
+    )
     run(AGAIN)
     before = drawn()
     first, second, third = before
@@ -104,8 +114,13 @@ def test_add_remove_retake_go_back_and_describe(command, monkeypatch):
     run(AGAIN)
     after = drawn()
     assert second not in after and len(after) == 3 and after[third]["file"] == before[third]["file"]
-    assert Path("île 1.pictures", after[first]["file"]).read_bytes() != Path("île 1.pictures", before[first]["file"]).read_bytes()
-    assert "![In my own words]" in COPY.read_text() and re.search(r"kite -->\n\n!\[a red kite\]\(.*/a-red-kite-\w+.png", COPY.read_text())
+    assert (
+        Path("île 1.pictures", after[first]["file"]).read_bytes()
+        != Path("île 1.pictures", before[first]["file"]).read_bytes()
+    )
+    assert "![In my own words]" in COPY.read_text() and re.search(
+        r"kite -->\n\n!\[a red kite\]\(.*/a-red-kite-\w+.png", COPY.read_text()
+    )
 
     monkeypatch.setattr(load, "pipeline", None)
     wish(first, " take: 1"), wish(second, ":")
@@ -123,7 +138,9 @@ def test_the_copy_may_be_moved_away_or_put_over_the_source(command):
     edit(SOURCE, start := " ".join(before[first]["prompt"].split()[:5]), f"Now. {start}")
     run(f"{AGAIN} --seed 1")
     assert len(PICTURE.findall(COPY.read_text())) == 3 and drawn()[first]["prompt"].startswith("Now.")
-    assert all(Path("île 1.pictures", row["file"]).exists() and row["file"] not in COPY.read_text() for row in before.values())
+    assert all(
+        Path("île 1.pictures", row["file"]).exists() and row["file"] not in COPY.read_text() for row in before.values()
+    )
 
 
 def test_two_articles_of_one_name_do_not_share_an_out(tiny):
@@ -179,7 +196,9 @@ def test_in_place_replaces_only_its_own_lines(command):
     moved = re.sub(rb"\[.*\]", b"[My words]", ours[0])
     SOURCE.write_bytes(SOURCE.read_bytes().replace(ours[0], b"") + moved[2:] + b"\r\n")
     run(f"{AGAIN} --seed 1")
-    assert SOURCE.read_bytes().count(b"![") == 3 and SOURCE.read_bytes().splitlines()[-1].startswith(b"![My words](/art/")
+    assert SOURCE.read_bytes().count(b"![") == 3 and SOURCE.read_bytes().splitlines()[-1].startswith(
+        b"![My words](/art/"
+    )
     prompts = ".mindseye" / PROMPTS
     prompts.write_text(re.sub(r"(?m)^(\w{8}): .*", r"\1: none", prompts.read_text()))
     run(AGAIN)
@@ -188,22 +207,32 @@ def test_in_place_replaces_only_its_own_lines(command):
 
 @pytest.mark.parametrize(
     ("generator", "post", "build"),
-    [("hugo", "content/posts/boat/index.md", ["hugo", "-d", "../built"]), ("jekyll", "_posts/2020-01-01-boat.md", ["jekyll", "build", "-d", "../built"])],
+    [
+        ("hugo", "content/posts/boat/index.md", ["hugo", "-d", "../built"]),
+        ("jekyll", "_posts/2020-01-01-boat.md", ["jekyll", "build", "-d", "../built"]),
+    ],
 )
 def test_a_site_builds_with_its_pictures_and_nothing_else_of_ours(tiny, generator, post, build):
     shutil.copytree(HARD / "sites" / generator, "site")
     before = set(Path("site").rglob("*"))
-    assert f"site/{post} --in-place" in refused(f"illustrate site/{post} {tiny}") and set(Path("site").rglob("*")) == before
+    assert (
+        f"site/{post} --in-place" in refused(f"illustrate site/{post} {tiny}")
+        and set(Path("site").rglob("*")) == before
+    )
     run(f"illustrate site/{post} {tiny} --in-place")
     edit(next(Path("site/.mindseye").rglob("*.prompts.txt")), ": The old fishing boat", ": A {{< new >}} {% boat %}")
     run(f"illustrate site/{post}")
     if not shutil.which(generator):
-        pytest.skip(f"{generator} is not installed")
+        (pytest.fail if os.environ.get("CI") and generator == "hugo" else pytest.skip)(f"{generator} is not installed")
     subprocess.run(build, cwd="site", check=True)
     (page,) = [page for page in Path("built").rglob("*.html") if "<img" in page.read_text()]
     (address,) = re.findall(r'<img src="([^"]+)"', page.read_text())
-    assert "new-boat" in address and (Path("built", address[1:]) if address[0] == "/" else page.parent / address).exists()
-    assert not [file for file in Path("built").rglob("*") if re.search("illustrated|prompts|jsonl?$|mindseye", file.name)]
+    assert (
+        "new-boat" in address and (Path("built", address[1:]) if address[0] == "/" else page.parent / address).exists()
+    )
+    assert not [
+        file for file in Path("built").rglob("*") if re.search("illustrated|prompts|jsonl?$|mindseye", file.name)
+    ]
 
 
 def test_photographs_are_placed_once_each_and_can_be_swapped(with_photos, monkeypatch):
@@ -232,6 +261,11 @@ def test_near_duplicates_come_only_when_all_are_asked_for(with_photos):
     assert "other.jpg" in {row["prompt"] for row in drawn().values()}
     run(f"{with_photos} --pictures 4")
     assert len({row["prompt"] for row in drawn().values()}) == 4
+    Path("others").mkdir(), photograph("others/a.png", 5)
+    run(f"{AGAIN} --photos others")
+    photograph("others/b.png", 6)
+    run(AGAIN)
+    assert {row["prompt"] for row in drawn().values()} == {"a.png", "b.png"}
 
 
 def test_a_placed_photograph_is_upright_small_and_says_nothing(with_photos):
@@ -241,7 +275,9 @@ def test_a_placed_photograph_is_upright_small_and_says_nothing(with_photos):
     Image.open(photograph("wide.png", 0, (3200, 1600))).save("photos/a.jpg", exif=exif, comment="SECRET")
     run(with_photos)
     (copy,) = Path("île 1.pictures").glob("*.jpg")
-    assert Image.open(copy).size == (800, 1600) and not Image.open(copy).getexif() and b"SECRET" not in copy.read_bytes()
+    assert (
+        Image.open(copy).size == (800, 1600) and not Image.open(copy).getexif() and b"SECRET" not in copy.read_bytes()
+    )
 
 
 @pytest.mark.slow

@@ -32,7 +32,10 @@ def test_stages_meet_only_through_files_and_no_lesson_needs_the_writers_tool():
 
 def test_imports_run_one_way():
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("mindseye/*/*.py")}
-    graph = {name: {part for used in imported(path) for part in (used, used.rpartition(".")[0])} & modules.keys() for name, path in modules.items()}
+    graph = {
+        name: {part for used in imported(path) for part in (used, used.rpartition(".")[0])} & modules.keys()
+        for name, path in modules.items()
+    }
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
     for path in modules.values():
         assert not packages(path) & set(LAYERS[LAYERS.index(path.parent.name) + 1 :]), path
@@ -46,7 +49,9 @@ def test_every_script_is_a_stage_and_ships_inside_the_package():
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_help_shows_a_command_to_paste_and_needs_no_torch(stage):
-    done = subprocess.run([sys.executable, "-X", "importtime", ROOT / f"{stage}.py", "--help"], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", ROOT / f"{stage}.py", "--help"], capture_output=True, text=True, check=True
+    )
     assert f"python {stage}.py" in done.stdout and "--out" in done.stdout and " torch\n" not in done.stderr
 
 

@@ -22,7 +22,10 @@ from fake_gpu import FakeGPU
 def test_every_model_stage_keeps_its_tensors_on_the_gpu(model, monkeypatch, capsys, kind):
     sd, clip, gpt2, bart, llama, encoder = map(model, ["sd", "clip", "gpt2", "bart", "llama", "deberta"])
     Path("photos").mkdir()
-    write_rows("r.jsonl", [{"text": f"Row {i}.", "references": [f"c{i}."], "image": photograph(f"photos/{i}.png", i)} for i in range(3)])
+    write_rows(
+        "r.jsonl",
+        [{"text": f"Row {i}.", "references": [f"c{i}."], "image": photograph(f"photos/{i}.png", i)} for i in range(3)],
+    )
     Path("a.md").write_text("A mill stands by the river.\n\nA boat lies in the harbour.")
     gpu = FakeGPU(kind)
     monkeypatch.setattr(hardware, "device", lambda _: gpu.device)
@@ -59,7 +62,9 @@ def test_a_gpu_that_this_build_cannot_drive_gets_the_install_command(monkeypatch
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_100", "compute_120"])
     assert all(part in refused("render rows.jsonl --out p") for part in ("capability 7.0", "pip install", "cu126"))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The NVIDIA driver on your system is too old", stacklevel=1))
+    monkeypatch.setattr(
+        torch.cuda, "is_available", lambda: warnings.warn("The NVIDIA driver on your system is too old", stacklevel=1)
+    )
     assert "driver is too old" in refused("render rows.jsonl --out p")
 
 
@@ -70,7 +75,9 @@ def test_half_storage_halves_the_weights_and_computes_in_float32(model, monkeypa
     compact, ids = load.llm(sources.find("./half"), CPU), torch.tensor([[5, 6, 7]])
     exact = load.llm(sources.find("./half"), CPU, compact=False)
     torch.testing.assert_close(compact(ids).logits, exact(ids).logits)
-    assert sum(t.nbytes for t in compact.state_dict().values()) < 0.55 * sum(t.nbytes for t in exact.state_dict().values())
+    assert sum(t.nbytes for t in compact.state_dict().values()) < 0.55 * sum(
+        t.nbytes for t in exact.state_dict().values()
+    )
     assert load.llm(sources.find("./half"), Hardware(CPU.device, torch.float16))(ids).logits.dtype == torch.float32
 
     def drawn(may_round):
@@ -95,7 +102,9 @@ def test_room_is_checked_before_the_work(model, monkeypatch):
 
 
 def test_a_large_download_is_announced_and_a_gated_model_says_how_to_log_in(monkeypatch, capsys):
-    files = [SimpleNamespace(rfilename=name, size=2 * 10**9) for name in ("a.safetensors", "a.fp16.safetensors", "a.bin")]
+    files = [
+        SimpleNamespace(rfilename=name, size=2 * 10**9) for name in ("a.safetensors", "a.fp16.safetensors", "a.bin")
+    ]
     monkeypatch.setattr(sources.hub(), "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
     sources.announce_download("no/such")
     assert "downloads 2.0 GB" in capsys.readouterr().out

@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 
-
 @pytest.fixture
 def vectors(shared):
     return json.loads((shared / "parity/metric_vectors.json").read_text("utf-8"))
@@ -40,7 +39,10 @@ def test_rep_is_the_share_of_ngrams_seen_before(words, n):
 
 def test_bleu_and_cider_match_the_reference_values(vectors):
     cases = [case["coco"] for case in vectors["cases"]]
-    pairs = tuple(dict(enumerate(side)) for side in ([c["references_tokenised"] for c in cases], [[c["candidate_tokenised"]] for c in cases]))
+    pairs = tuple(
+        dict(enumerate(side))
+        for side in ([c["references_tokenised"] for c in cases], [[c["candidate_tokenised"]] for c in cases])
+    )
     for scorer, key, expected in (
         (corpus_scores.bleu, "bleu4", vectors["corpus"]["coco_bleu_1_to_4"][3]),
         (corpus_scores.cider, "cider", vectors["corpus"]["coco_cider"]),
@@ -153,10 +155,16 @@ def test_the_floor_pairs_each_output_with_another_row(model):
     texts = ["red fox runs far away", "old oak tree stands alone", "one big blue whale sings"]
     write_rows("rows.jsonl", [{"text": text, "references": [text]} for text in texts])
     Path("texts.txt").write_text("\r\n".join(texts) + "\r\n")
-    run(f"metrics texts.txt --rows rows.jsonl --also coverage --bertscore {model('deberta')} --bertscore-layer 1 --out s.json")
+    run(
+        f"metrics texts.txt --rows rows.jsonl --also coverage --bertscore {model('deberta')} --bertscore-layer 1 --out s.json"
+    )
     scores, floor = (stored("s.json")[part] for part in ("scores", "floor"))
-    assert [scores[key] for key in ("coverage", "bleu_4", "cider", "bertscore")] == pytest.approx([1, 1, 10, 1], abs=1e-5)
-    assert [floor[key] for key in ("coverage", "bleu_4", "cider")] == pytest.approx([0, 0, 0], abs=1e-5) and floor["bertscore"] < 0.95
+    assert [scores[key] for key in ("coverage", "bleu_4", "cider", "bertscore")] == pytest.approx(
+        [1, 1, 10, 1], abs=1e-5
+    )
+    assert [floor[key] for key in ("coverage", "bleu_4", "cider")] == pytest.approx([0, 0, 0], abs=1e-5) and floor[
+        "bertscore"
+    ] < 0.95
 
 
 def test_any_folder_of_pictures_named_by_row_id(model):
@@ -167,7 +175,9 @@ def test_any_folder_of_pictures_named_by_row_id(model):
     Path("theirs/r.3.txt").write_text("a sidecar")
     run(f"metrics theirs --rows rows.jsonl --models pocket --only clip_sim lpips --clip {model('clip')} --out s.json")
     found = stored("s.json")
-    assert found["scores"] == pytest.approx({"clip_sim": 1, "lpips": 0}, abs=1e-5) and list(found["left_out"]) == ["r.3"]
+    assert found["scores"] == pytest.approx({"clip_sim": 1, "lpips": 0}, abs=1e-5) and list(found["left_out"]) == [
+        "r.3"
+    ]
     assert found["floor"]["clip_sim"] < 0.999 and found["floor"]["lpips"] > 0.01
 
 
@@ -177,7 +187,9 @@ def test_texts_without_ids_need_as_many_rows():
 
 
 def test_bleu_and_cider_on_several_sentences_are_cocos():
-    run(f"metrics {HARD}/scores/clitics.texts.jsonl --rows {HARD}/scores/clitics.rows.jsonl --only bleu_4 cider --out s.json")
+    run(
+        f"metrics {HARD}/scores/clitics.texts.jsonl --rows {HARD}/scores/clitics.rows.jsonl --only bleu_4 cider --out s.json"
+    )
     assert stored("s.json")["scores"] == pytest.approx({"bleu_4": 0.7191, "cider": 6.5147}, abs=1e-4)
 
 
@@ -209,5 +221,16 @@ def test_a_captioner_that_needs_a_chat_template():
         captioner = scorers.Captioner("HuggingFaceTB/SmolVLM-256M-Instruct")
     except Refusal as refusal:
         pytest.skip(str(refusal))
-    cat, cup = (caption.lower() for caption in captioner([Image.fromarray(data.chelsea()), Image.fromarray(data.coffee())]))
+    cat, cup = (
+        caption.lower() for caption in captioner([Image.fromarray(data.chelsea()), Image.fromarray(data.coffee())])
+    )
     assert "cat" in cat and "cup" in cup and not any(caption.startswith("in this") for caption in (cat, cup))
+
+
+def test_bertscore_is_rescaled_where_a_baseline_is_published(model, monkeypatch):
+    write_rows("rows.jsonl", [{"text": "a dog", "references": ["the cat"]}])
+    command = f"metrics rows.jsonl --rows rows.jsonl --only bertscore --bertscore {model('deberta')} --bertscore-layer 1"
+    run(f"{command} --out plain.json")
+    monkeypatch.setattr(metrics, "bertscore_settings", lambda *_: (1, 0.5))
+    run(f"{command} --out rescaled.json")
+    assert stored("rescaled.json")["scores"]["bertscore"] == pytest.approx(2 * stored("plain.json")["scores"]["bertscore"] - 1)

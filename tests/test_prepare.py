@@ -156,14 +156,22 @@ CELL = st.text(st.sampled_from('ab é,;|"\t\n'), max_size=12).map(str.strip)
 
 
 @settings(max_examples=60)
-@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5), st.sampled_from(",;\t"), st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]))
+@given(
+    st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+)
 def test_no_row_of_a_table_is_lost_or_invented(cells, separator, quoting):
     with open("t.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator, quoting=quoting).writerows([("title", "text"), *cells, ("last", "row")])
     try:
         run("prepare table t.csv --out rows.jsonl")
     except SystemExit as stop:  # only a cell whose lines could each be a row is ambiguous
-        assert "takes in the rows below" in stop.code and any(separator in cell.partition("\n")[2] for row in cells for cell in row if "\n" in cell) or any("\n" in title for title, _ in cells)
+        assert (
+            "takes in the rows below" in stop.code
+            and any(separator in cell.partition("\n")[2] for row in cells for cell in row if "\n" in cell)
+            or any("\n" in title for title, _ in cells)
+        )
         return
     assert [(row.get("title", ""), row["text"]) for row in lines("rows.jsonl")[:-1]] == [row for row in cells if row[1]]
     assert len(lines("rows.jsonl")) + sum(stored("rows.jsonl.json")["dropped"].values()) == len(cells) + 1
@@ -172,7 +180,9 @@ def test_no_row_of_a_table_is_lost_or_invented(cells, separator, quoting):
 @pytest.mark.parametrize("name", ["nested", "flat"])
 def test_coco_rows_get_the_file_that_is_named(name):
     run(f"prepare coco {HARD}/coco/{name}.json --images {HARD}/coco/{name} --out rows.jsonl")
-    named = [(HARD / "coco" / name / image["file_name"]).resolve() for image in stored(f"{HARD}/coco/{name}.json")["images"]]
+    named = [
+        (HARD / "coco" / name / image["file_name"]).resolve() for image in stored(f"{HARD}/coco/{name}.json")["images"]
+    ]
     assert [Path(row["image"]).resolve() for row in lines("rows.jsonl")] == named
 
 
@@ -184,14 +194,19 @@ def test_twins_are_never_split(source):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(*[st.integers(0, 40)] * 4), min_size=6, max_size=12))
 def test_nothing_is_on_both_sides_of_a_split(numbers):
-    rows = [{"text": f"t{a}", "title": f"T{b}", "caption": f"c{c}", "image": photograph(f"{i}.png", d)} for i, (a, b, c, d) in enumerate(numbers)]
+    rows = [
+        {"text": f"t{a}", "title": f"T{b}", "caption": f"c{c}", "image": photograph(f"{i}.png", d)}
+        for i, (a, b, c, d) in enumerate(numbers)
+    ]
     write_rows("t.jsonl", [*rows, "one by itself"])
     run("prepare table t.jsonl --hold-out 4 --out r.jsonl")
 
     def parts(path):
         return {Path(v).read_bytes() if key == "image" else str(v) for row in lines(path) for key, v in row.items()}
 
-    assert not parts("r.jsonl") & parts("r.held.jsonl") and len(lines("r.jsonl") + lines("r.held.jsonl")) == len(rows) + 1
+    assert (
+        not parts("r.jsonl") & parts("r.held.jsonl") and len(lines("r.jsonl") + lines("r.held.jsonl")) == len(rows) + 1
+    )
 
 
 def test_a_held_file_does_not_outlive_its_split_and_corrections_stay(capsys):

@@ -92,4 +92,7 @@ def test_two_processes_share_out_rows_with_the_result_of_one(tune, model):
     assert lines("one/texts.jsonl") == lines("two/texts.jsonl")
     for name in ("texts.json", "pictures.json"):
         assert stored(f"one/{name}")["scores"] == pytest.approx(stored(f"two/{name}")["scores"], abs=1e-5)
-    assert all(Path("two", name).stat().st_size for name in ("render/.drawn.1", ".texts.jsonl.written.1", ".pictures.json.lpips.1"))
+    assert all(
+        Path("two", name).stat().st_size
+        for name in ("render/.drawn.1", ".texts.jsonl.written.1", ".pictures.json.lpips.1")
+    )

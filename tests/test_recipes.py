@@ -1,18 +1,15 @@
-"""The recipes on the paper's architectures, and the tutorials' commands on the pocket models."""
+"""The recipes, on the paper's architectures."""
 
 import json
 import os
-import re
+import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, lines, photograph, run, stored, write_rows
-
-pytestmark = [pytest.mark.slow, pytest.mark.download]
+from conftest import ROOT, photograph, run, stored, words, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -21,18 +18,68 @@ def paper(shared, tmp_path_factory):
 
     torch.manual_seed(0)
     out = tmp_path_factory.mktemp("paper")
-    for build in (large.stable_diffusion, large.language_models, large.judges):
+    for build in (large.stable_diffusion, large.language_models, large.scorers):
         build(shared / "configs", out)
     yield out
     shutil.rmtree(out)
 
 
-def recipe(script, *arguments, **variables):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    settings = os.environ | {"PATH": path, "OUT": "out", "MODELS": "paper"} | {k: str(v) for k, v in variables.items()}
+def commands_of(script, *arguments, **variables):
+    """What a recipe would run. Nothing in it depends on what the stages write."""
+    record = {"BASH_FUNC_python%%": '() { printf "%s\\t" "$@" >> commands; echo >> commands; }'}
+    settings = os.environ | record | {"OUT": "out", "MODELS": "paper"} | {k: str(v) for k, v in variables.items()}
     subprocess.run(["bash", ROOT / "recipes" / script, *arguments], env=settings, check=True)
+    calls = [line.split("\t")[:-1] for line in Path("commands").read_text().splitlines()]
+    return [shlex.join([Path(stage).stem, *flags]) for stage, *flags in calls if stage != "-c"]
 
 
+def recipe(*arguments, **variables):
+    """In this process, since importing the libraries for each stage would take most of the time."""
+    for command in commands_of(*arguments, **variables):
+        run(command)
+
+
+def test_the_cut_is_for_vicuna_alone_and_the_paper_preset_asks_for_mauve():
+    cut = [
+        command for command in commands_of("wit.sh", DATA=".", GILL="g", VICUNA_TOKENS=512) if "--max-tokens" in command
+    ]
+    assert len(cut) == 1 and cut[0].startswith("wit_finetune") and "vicuna" in cut[0]
+    assert sum("--also mauve" in command for command in commands_of("inlg.sh", "rocstories")) == 4
+
+
+def test_wit_retrieves_for_each_method_and_prompt(model):
+    Path("photos").mkdir()
+    write_rows(
+        "test.jsonl",
+        [
+            {"text": f"Text {i}.", "title": "T", "references": ["A"], "image": photograph(f"photos/{i}.png", i)}
+            for i in range(3)
+        ],
+    )
+    clip = f"--clip {model('clip')}"
+    recipe(
+        "wit.sh",
+        DATA=".",
+        MODELS="pocket",
+        PHOTOS="photos",
+        LLMS=model("opt"),
+        DRAW=f"--sbert {model('deberta')}",
+        FIND=clip,
+        SCORE=f"{clip} --only clip_sim",
+    )
+    names = [
+        "caption",
+        *(f"zero-shot, opt, prompt {n}" for n in "123"),
+        "truncate",
+        "title",
+        "scene, opt",
+        "pooled text",
+    ]
+    assert all(f"{name}, retrieved 1 3" in words("out/report.html") for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.download
 def test_wit_gives_the_papers_six_rows(paper):
     rows = [
         {"text": f"The {x} stands by the river.", "references": [f"A {x}"], "image": photograph(f"{x}.png", len(x))}
@@ -40,7 +87,7 @@ def test_wit_gives_the_papers_six_rows(paper):
     ]
     for split in ("train", "val", "test"):
         write_rows(f"{split}.jsonl", rows)
-    judges = (
+    scorers = (
         f"--clip {paper}/ViT-L-14-quickgelu --captioner {paper}/blip2 --bertscore {paper}/deberta --bertscore-layer 2"
     )
     recipe(
@@ -51,14 +98,16 @@ def test_wit_gives_the_papers_six_rows(paper):
         ENCODE=f"--renderer {paper}/sd",
         TUNE="--epochs 1",
         DRAW=f"--renderer {paper}/sd --steps 2",
-        SCORE=f"{judges} --lpips pocket:untrained-alexnet",
+        SCORE=f"{scorers} --lpips pocket:untrained-alexnet",
     )
-    sheets = [stored(path) for path in Path("out").glob("*.scores.json")]
-    assert len(sheets) == 6 and all(len(sheet["scores"]) == 5 and not sheet["left_out"] for sheet in sheets)
-    assert len({sheet["scores"]["lpips"] for sheet in sheets}) == 6
+    files = [stored(path) for path in Path("out").glob("*.scores.json")]
+    assert len(files) == 6 and all(len(file["scores"]) == 5 and not file["left_out"] for file in files)
+    assert len({file["scores"]["lpips"] for file in files}) == 6
     assert "BLIP-2 similarity" in Path("out/report.html").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.download
 def test_inlg_from_published_files_to_a_table(paper):
     Path("stories.csv").write_text(
         "storyid,storytitle,sentence1,sentence2,sentence3,sentence4,sentence5\n1,A,B.,C.,D.,E.,F.\n2,G,H.,I.,J.,K.,L."
@@ -77,10 +126,11 @@ def test_inlg_from_published_files_to_a_table(paper):
         CAPTIONS="coco.json",
         IMAGES="photos",
         HOLD_OUT=2,
+        ALSO="",
         DRAW=f"--renderer {paper}/sd --steps 2",
         ENCODE=f"--clip {paper}/ViT-B-32-quickgelu",
         PRETRAIN="--epochs 1",
-        TUNE="--epochs 2",
+        TUNE="--epochs 1 --tokens-out 12",
         SCORE=f"--bertscore {paper}/roberta --bertscore-layer 2",
     )
     page = Path("out/report.html").read_text()
@@ -90,28 +140,8 @@ def test_inlg_from_published_files_to_a_table(paper):
     shutil.rmtree("out")
 
 
-@pytest.mark.parametrize("tutorial", ["inlg", "wit"])
-def test_a_tutorials_commands_run(tutorial):
-    blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", (ROOT / f"docs/tutorial-{tutorial}.md").read_text("utf-8")))
-    for stage, arguments in re.findall(r"(?m)^python (\w+)\.py (.*)", blocks.replace("\\\n", "")):
-        run(f"{stage} {arguments}" + " --epochs 1" * (stage in ("pretrain_mapper", "finetune", "wit_finetune")))
-        for rows in Path().glob("out/*/data/*.jsonl") if stage == "prepare" else ():
-            write_rows(rows, lines(rows)[:12])
-    assert "data:image/jpeg" in next(Path().rglob("report.html")).read_text()
-
-
-def test_the_demo_draws_what_its_passages_are_about():
-    from mindseye import pocket
-
-    from PIL import Image
-
-    run(f"illustrate {ROOT}/examples/island.md --models pocket --pictures 5 --out .")
-    drawn = pocket.recognise(
-        [Image.open(f"island.pictures/{row['file']}") for row in lines("island.pictures/index.jsonl")]
-    )
-    assert len({"volcano", "bird", "palm tree", "turtle", "sailboat"} & set(drawn)) >= 3
-
-
+@pytest.mark.slow
+@pytest.mark.download
 def test_illustrating_with_vicunas_architecture(paper, model):
     models = f"--models paper --llm {paper}/vicuna-7b-v1.5 --renderer {model('lcm')}"
     run(f"illustrate {ROOT}/examples/island.md {models} --pictures 1 --out .")

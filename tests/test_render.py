@@ -104,7 +104,9 @@ def test_the_loop_draws_what_the_pipeline_does(model, scheduler, guidance):
     pipeline = load.pipeline(sources.find_renderer(str(model("sd"))), CPU)
     pipeline.scheduler = getattr(load.diffusers(), scheduler).from_config(pipeline.scheduler.config)
     sampling = {"num_inference_steps": 3, "guidance_scale": guidance, "width": 32, "height": 16}
-    theirs = pipeline(["a", "b"], generator=[torch.Generator().manual_seed(s) for s in (1, 2)], output_type="np", **sampling)
+    theirs = pipeline(
+        ["a", "b"], generator=[torch.Generator().manual_seed(s) for s in (1, 2)], output_type="np", **sampling
+    )
     np.testing.assert_allclose(render.draw(pipeline, ["a", "b"], [1, 2], sampling).images, theirs.images, atol=1e-5)
 
 
@@ -112,7 +114,11 @@ def test_a_folder_of_pictures_has_a_page_with_their_prompts(draw):
     write_rows("rows.jsonl", ["<script>a dog"])
     run(f"{draw} --out p --size 32x16")
     page = Path("p/index.html").read_text()
-    assert "&lt;script&gt;a dog" in page and lines("p/index.jsonl")[0]["file"] in page and pictures("p")["1"].shape == (16, 32, 3)
+    assert (
+        "&lt;script&gt;a dog" in page
+        and lines("p/index.jsonl")[0]["file"] in page
+        and pictures("p")["1"].shape == (16, 32, 3)
+    )
 
 
 def test_best_of_keeps_the_candidate_nearest_to_the_text(draw, model):

@@ -37,14 +37,20 @@ def test_texts_get_intervals_their_own_floors_and_paired_differences():
     width = {name: float(found[name]["cider_high"]) - float(found[name]["cider_low"]) for name in ("b", "b minus a")}
     assert float(found["b minus a"]["cider_high"]) < 0 and width["b minus a"] < width["b"]
     for name in "ab":
-        assert float(found[f"{name}, shuffled pairs"]["cider"]) == pytest.approx(stored(f"{name}.json")["floor"]["cider"], abs=1e-5)
+        assert float(found[f"{name}, shuffled pairs"]["cider"]) == pytest.approx(
+            stored(f"{name}.json")["floor"]["cider"], abs=1e-5
+        )
 
 
 def test_a_name_stays_text_in_every_format():
     write_rows("rows.jsonl", ["a b c"])
     run("metrics rows.jsonl --rows rows.jsonl --only rep_2 --name '=a_b|<i>&50%,\\x' --out s.json")
     assert "'=a_b|<i>&50%,\\x" in table("s.json")
-    expected = {"md": r"| =a\_b\|\<i\>\&50%,\\x |", "tex": r"=a\_b\textbar{}\textless{}i\textgreater{}\&50\%,\textbackslash{}x &", "html": "&lt;i&gt;&amp;50%"}
+    expected = {
+        "md": r"| =a\_b\|\<i\>\&50%,\\x |",
+        "tex": r"=a\_b\textbar{}\textless{}i\textgreater{}\&50\%,\textbackslash{}x &",
+        "html": "&lt;i&gt;&amp;50%",
+    }
     for ending, escaped in expected.items():
         run(f"report s.json --out t.{ending}")
         assert escaped in Path(f"t.{ending}").read_text("utf-8")
@@ -53,7 +59,9 @@ def test_a_name_stays_text_in_every_format():
 def test_only_seeds_make_repeats_of_one_experiment(model):
     def trained(name, source, seed):
         run(f"prepare table {source} --fraction 0.5 --seed {seed} --models pocket --out {name}.jsonl")
-        run(f"finetune {name}.jsonl --task activitynet --tokens-out 6 --lm {model('gpt2')} --epochs 1 --seed {seed} --out {name}")
+        run(
+            f"finetune {name}.jsonl --task activitynet --tokens-out 6 --lm {model('gpt2')} --epochs 1 --seed {seed} --out {name}"
+        )
         run(f"generate test.jsonl --model {name} --out {name}.texts.jsonl")
         run(f"metrics {name}.texts.jsonl --rows test.jsonl --only distinct_2_chars --out {name}.json")
 
@@ -64,7 +72,11 @@ def test_only_seeds_make_repeats_of_one_experiment(model):
     edit_script("finetune", "label_smoothing=0.1", "label_smoothing=0.2")
     trained("code", "one.jsonl", 4)
     shutil.copy("a.json", "copy.json"), shutil.copy("a.json.json", "copy.json.json")
-    seeds = {name: line["seeds"] for name, line in table("a.json b.json copy.json data.json code.json").items() if line["seeds"]}
+    seeds = {
+        name: line["seeds"]
+        for name, line in table("a.json b.json copy.json data.json code.json").items()
+        if line["seeds"]
+    }
     assert seeds == {"text only (a)": "2", "text only (data)": "1", "text only (code)": "1"}
 
 
@@ -84,7 +96,9 @@ def test_seeds_are_pooled_and_other_settings_are_not(model):
         run(f"metrics {name}.jsonl --rows rows.jsonl --only distinct_2_chars --out s/{name}.json")
     run(f"report {' '.join(sorted(map(str, Path('s').glob('*.json'))))} --out r.html")
     values = [stored(f"s/{name}.json")["scores"]["distinct_2_chars"] for name in "ab"]
-    assert f"(a) 2 2 {np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}" in words("r.html") and "(c) 1 2" in words("r.html")
+    assert f"(a) 2 2 {np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}" in words("r.html") and "(c) 1 2" in words(
+        "r.html"
+    )
     assert f"human {4 / 7:.3f}" in words("r.html") and "switch, 1" in words("r.html")
     page = Path("r.html").read_text()
     assert str(model("gpt2").parent.parent) not in page + Path("r.html.json").read_text()
@@ -119,7 +133,12 @@ def test_table_1_is_over_common_rows_with_the_captions_picture_beside_each(score
     )
     assert all(
         part in words("r.html")
-        for part in ("the 3 rows", f"caption 1 3 {caption:.3f}", f"title minus caption 3 {title - caption:+.3f}", "prompt: caption 2")
+        for part in (
+            "the 3 rows",
+            f"caption 1 3 {caption:.3f}",
+            f"title minus caption 3 {title - caption:+.3f}",
+            "prompt: caption 2",
+        )
     )
     assert (
         Path("r.html").read_text().count("<img") == 9
@@ -136,7 +155,10 @@ def test_the_papers_figures_need_the_papers_models(scored):
         "sampling": {"num_inference_steps": 50, "guidance_scale": 7.5},
         "models": {"renderer": {"name": presets.PAPER.renderer}},
     }
-    for role, name, shown in (("clip", presets.PAPER.scoring_clip, False), ("captioner", presets.PAPER.captioner, True)):
+    for role, name, shown in (
+        ("clip", presets.PAPER.scoring_clip, False),
+        ("captioner", presets.PAPER.captioner, True),
+    ):
         sheet["settings"]["models"][role]["name"] = name
         Path("caption.s").write_text(json.dumps(sheet))
         run("report caption.s --out r.html")

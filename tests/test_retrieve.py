@@ -29,8 +29,13 @@ def found():
 @torch.no_grad()
 def test_a_long_text_is_pooled_from_its_title_its_opening_and_its_sentences(model):
     clip, unit = Clip(str(model("clip"))), lambda v: v / v.norm()
-    title, text, first, second = (unit(clip.model.encode_text(clip.tokenizer([t]))[0]) for t in ("A photo of Mill.", "Mill. It turns. Water falls.", "It turns.", "Water falls."))
-    torch.testing.assert_close(pooled(clip, "Mill", "It turns. Water falls."), unit(title + text + 2 * unit(first + second)))
+    title, text, first, second = (
+        unit(clip.model.encode_text(clip.tokenizer([t]))[0])
+        for t in ("A photo of Mill.", "Mill. It turns. Water falls.", "It turns.", "Water falls.")
+    )
+    torch.testing.assert_close(
+        pooled(clip, "Mill", "It turns. Water falls."), unit(title + text + 2 * unit(first + second))
+    )
 
 
 def test_each_row_gets_the_nearest_photograph(find, model):
@@ -80,7 +85,10 @@ def test_a_folder_as_people_have_it(find, monkeypatch, capsys):
     run(f"{find} --once")
     said = capsys.readouterr().out
     assert said.count("skipped") == 2 and "broken.jpg" in said and "phone.heic" in found()
-    assert pictures("p")[str(found().index("turned.JPG") + 1)].shape == (768, 384, 3) and folder_digest(Path("photos")) == before
+    assert (
+        pictures("p")[str(found().index("turned.JPG") + 1)].shape == (768, 384, 3)
+        and folder_digest(Path("photos")) == before
+    )
 
     calls = spy(monkeypatch, Clip, "pixels")
     Path("photos/june").rename("photos/july")

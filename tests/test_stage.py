@@ -15,9 +15,15 @@ from conftest import edit_script, lines, photograph, run, stored, write_rows
 
 @pytest.fixture
 def tune(model):
-    write_rows("rows.jsonl", [{"text": f"row {i}", "references": ["a b a b"], "image": photograph(f"{i}.png", i)} for i in range(3)])
+    write_rows(
+        "rows.jsonl",
+        [{"text": f"row {i}", "references": ["a b a b"], "image": photograph(f"{i}.png", i)} for i in range(3)],
+    )
     run(f"features rows.jsonl --clip {model('clip')} --models pocket --out f.npy")
-    run(command := f"finetune rows.jsonl --task activitynet --features f.npy --lm {model('gpt2')} --tokens-out 6 --epochs 2 --out m")
+    run(
+        command
+        := f"finetune rows.jsonl --task activitynet --features f.npy --lm {model('gpt2')} --tokens-out 6 --epochs 2 --out m"
+    )
     return command
 
 
@@ -83,13 +89,19 @@ def test_deleting_the_texts_writes_them_afresh(tune, capsys):
     run(write)
     Path("t.jsonl").unlink()
     run(write)
-    assert [line.split(", ")[1][0] for line in capsys.readouterr().out.splitlines() if "written now" in line] == ["3", "0", "3"]
+    assert [line.split(", ")[1][0] for line in capsys.readouterr().out.splitlines() if "written now" in line] == [
+        "3",
+        "0",
+        "3",
+    ]
 
 
 def test_only_the_code_behind_a_result_counts():
     drawing, asking = behind(wit_images.from_prompts).digests, behind(wit_images.zero_shot).digests
     assert "draw in wit_images.py" in drawing and "PAPER_PROMPTS in wit_images.py" not in drawing
-    assert {"PAPER_PROMPTS in wit_images.py", "one_sentence in llm.py"} <= set(asking) and "draw in wit_images.py" not in asking
+    assert {"PAPER_PROMPTS in wit_images.py", "one_sentence in llm.py"} <= set(
+        asking
+    ) and "draw in wit_images.py" not in asking
     assert "Mapper in inlg.py" in behind(finetune.main).digests
     assert not any("metrics.py" in name or "scorers.py" in name for name in behind(render.main).digests)
 
@@ -99,6 +111,14 @@ def test_stages_can_be_called_one_after_another_from_python(model):
     render.main(render.Options(Path("rows.jsonl"), Path("p"), "pocket", str(model("sd")), steps=2))
     features.main(features.Options(Path("p"), Path("f.npy"), clip=str(model("clip"))))
     for precision in ("auto", "float32"):
-        options = finetune.Options(Path("rows.jsonl"), "custom", Path(precision), Path("f.npy"), lm=str(model("gpt2")), epochs=1, precision=precision)
+        options = finetune.Options(
+            Path("rows.jsonl"),
+            "custom",
+            Path(precision),
+            Path("f.npy"),
+            lm=str(model("gpt2")),
+            epochs=1,
+            precision=precision,
+        )
         finetune.main(options)
         assert stored(f"{precision}/record.json")["complete"]

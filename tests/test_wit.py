@@ -217,7 +217,11 @@ def test_a_stray_quote_in_a_shard_swallows_no_row():
 
 
 @settings(max_examples=40)
-@given(st.lists(st.text(st.sampled_from('ab "\n\t'), max_size=10).map(lambda text: f"{text}.".strip()), min_size=1, max_size=6))
+@given(
+    st.lists(
+        st.text(st.sampled_from('ab "\n\t'), max_size=10).map(lambda text: f"{text}.".strip()), min_size=1, max_size=6
+    )
+)
 def test_no_row_of_a_shard_is_lost_or_invented(texts):
     shard(*({"page_title": str(i), "context_section_description": text} for i, text in enumerate(texts)))
     run(f"prepare wit s.tsv.gz {OFFLINE} --out r.jsonl")
@@ -225,7 +229,17 @@ def test_no_row_of_a_shard_is_lost_or_invented(texts):
 
 
 def test_the_held_rows_are_the_same_for_any_seed_and_fraction():
-    shard(*({"page_title": f"P{i}", "image_url": f"{UPLOAD}/{i // 2}.jpg", "caption_reference_description": f"C{i}", "context_page_description": f"T{i}"} for i in range(40)))
+    shard(
+        *(
+            {
+                "page_title": f"P{i}",
+                "image_url": f"{UPLOAD}/{i // 2}.jpg",
+                "caption_reference_description": f"C{i}",
+                "context_page_description": f"T{i}",
+            }
+            for i in range(40)
+        )
+    )
     for seed in (1, 2):
         run(f"prepare wit s.tsv.gz {OFFLINE} --hold-out 6 --fraction 0.5 --seed {seed} --out {seed}.jsonl")
     assert lines("1.held.jsonl") == lines("2.held.jsonl") and lines("1.jsonl") != lines("2.jsonl")

@@ -127,11 +127,15 @@ def test_scenes_cache_and_batch_give_the_logits_of_a_plain_pass(model, family):
     scenes, seen = scenes_of(model, family), []
     lm = scenes.llm.lm
     scenes.candidates("Other", "An earlier row leaves no trace.")
-    with lm.register_forward_hook(lambda _, __, given, output: seen.append((given["input_ids"], output.logits)), with_kwargs=True):
+    with lm.register_forward_hook(
+        lambda _, __, given, output: seen.append((given["input_ids"], output.logits)), with_kwargs=True
+    ):
         scenes.candidates("Puffin", "It nests on cliffs.")
     written = torch.cat([ids for ids, _ in seen[1:]], dim=1)
     assert len(set(written[:, 0].tolist())) == scene.CANDIDATES
-    plain = lm(input_ids=torch.tensor([scene.question(scenes.llm, "Puffin", "It nests on cliffs.") + written[-1].tolist()]))
+    plain = lm(
+        input_ids=torch.tensor([scene.question(scenes.llm, "Puffin", "It nests on cliffs.") + written[-1].tolist()])
+    )
     torch.testing.assert_close(seen[-1][1][-1, -1], plain.logits[0, -1], atol=2e-3, rtol=0)
 
 
@@ -150,7 +154,16 @@ def test_scene_puts_the_nearest_thing_first_and_repeats_no_prompt(model, monkeyp
     assert (first[0], first[-1]) == ("loaf of bread in an oven", "tax rule") and second[0] == "red bus"
 
 
-@pytest.mark.parametrize(("answer", "phrase"), [("boat on a lake, which", "boat on a lake"), ("boat on a lake near the old", "boat on a lake"), ("boat of the", "boat")])
+@pytest.mark.parametrize(
+    ("answer", "phrase"),
+    [
+        ("boat on a lake, which", "boat on a lake"),
+        ("boat on a lake near the old", "boat on a lake"),
+        ("boat of the", "boat"),
+        ("film of Dr. King and his nonviolent", "film of Dr. King"),
+        ("boat on a lake. It", "boat on a lake"),
+    ],
+)
 def test_scene_ends_on_a_whole_phrase(answer, phrase):
     assert scene.first_phrase(answer) == phrase
 
@@ -159,7 +172,10 @@ def test_an_instruction_of_your_own_and_given_prompts_name_the_run(draw, model, 
     calls = spy(monkeypatch, wit_images, "answer")
     run(f"{draw} --llm {model('opt')} --instruction 'Name a colour'")
     llm, questions = calls[0]
-    assert "Name a colour:" in llm.tokenizer.decode(questions[0]) and "Name a colour" in stored("p/record.json")["run"]["name"]
+    assert (
+        "Name a colour:" in llm.tokenizer.decode(questions[0])
+        and "Name a colour" in stored("p/record.json")["run"]["name"]
+    )
     write_rows("mine.jsonl", ["a kite", "a boat"])
     run(f"{draw} --prompts mine.jsonl")
     assert prompts() == ["a kite", "a boat"] and stored("p/record.json")["run"]["name"] == "prompts from mine.jsonl"
@@ -176,3 +192,10 @@ def test_an_empty_answer_still_gives_a_prompt(draw, model, monkeypatch):
     monkeypatch.setattr(wit_images, "answer", lambda _, questions: [""] * len(questions))
     run(f"{draw} --llm {model('opt')}")
     assert prompts()[0] == ROWS[0]["text"]
+
+
+def test_scene_favours_the_texts_words_and_its_best_prompt_is_drawn(draw, model, monkeypatch):
+    assert sum(answer[0] in "qxzjkv" for answer in scenes_of(model, "opt").candidates("", "q x z j k v")) >= 3
+    monkeypatch.setattr(scene.Scenes, "prompts", lambda *_: ["best", "worst"])
+    run(f"{draw} --method scene --llm {model('opt')} --sbert {model('deberta')}")
+    assert prompts() == ["best", "best"]

@@ -227,7 +227,12 @@ def test_stop_rules_and_target_spacing(model):
 def test_the_loop_trains_on_the_weighted_sum_at_the_scheduled_rate(model, data, monkeypatch, stage):
     from accelerate import Accelerator
 
-    totals, clipped, rates, step = spy(monkeypatch, Accelerator, "backward"), spy(monkeypatch, Accelerator, "clip_grad_norm_"), [], torch.optim.AdamW.step
+    totals, clipped, rates, step = (
+        spy(monkeypatch, Accelerator, "backward"),
+        spy(monkeypatch, Accelerator, "clip_grad_norm_"),
+        [],
+        torch.optim.AdamW.step,
+    )
 
     def watched(self, *arguments):
         rates.append(self.param_groups[0]["lr"])
@@ -243,8 +248,10 @@ def test_the_loop_trains_on_the_weighted_sum_at_the_scheduled_rate(model, data, 
     assert rates == pytest.approx([0.003, 0.006, 0.006, 0.004, 0.002]) and len(cleared) == len(clipped) == 5
 
 
-def test_the_switch_keeps_its_share_of_a_shorter_run(model, data):
+def test_the_switch_keeps_its_share_of_a_shorter_run(model, data, monkeypatch):
+    calls = spy(monkeypatch, finetune, "step_losses")
     run(f"{tune(model)} --features f.npy --epochs 4 --out m")
+    assert calls[0][0].lm.training  # so dropout is on
     assert stored("m/record.json")["switch"] == 2  # activitynet's is 10 of 20
 
 
@@ -260,9 +267,11 @@ def test_a_task_of_your_own_is_written_to_its_end(model, family):
 def test_no_decoding_flag_is_ignored(model, data, monkeypatch):
     run(f"{tune(model)} --tokens-out 4 --epochs 1 --out m")
     command, calls = "generate rows.jsonl --model m --out t.jsonl", spy(monkeypatch, generate, "nucleus")
-    assert "--beams" in refused(f"{command} --decoding greedy --beams 5") and "--top-p" in refused(f"{command} --decoding beam --top-p 0.5")
+    assert "--beams" in refused(f"{command} --decoding greedy --beams 5") and "--top-p" in refused(
+        f"{command} --decoding beam --top-p 0.5"
+    )
     run(f"{command} --top-p 0.5")
-    assert calls and calls[0][0] == 0.5
+    assert calls[0][0] == 0.5 and lines("t.jsonl")[0]["text"] != lines("t.jsonl")[1]["text"]  # one context, two seeds
 
 
 def test_a_typed_sentence_gets_a_picture_and_a_text(model, capsys):
@@ -274,3 +283,16 @@ def test_a_typed_sentence_gets_a_picture_and_a_text(model, capsys):
     run("imagine 'It is' --model m --out seen")
     assert lines("seen/text.jsonl") == lines("t.jsonl") and "It imagined seen/picture/" in capsys.readouterr().out
     assert lines("p/index.jsonl")[0]["file"] in Path("seen/index.html").read_text()
+
+
+def test_a_frozen_lm_stays_frozen_and_the_validation_loss_is_by_the_token(model, data, monkeypatch):
+    calls = spy(monkeypatch, pretrain_mapper, "nats_a_token")
+    run(f"{pretrain(model)} --epochs 1 --rate 0.1 --out m.pt")
+    writer, examples, features, _ = calls[0]
+    torch.testing.assert_close(writer.lm.state_dict(), Writer(model("gpt2")).lm.state_dict(), atol=0, rtol=0)
+    logits, labels, _ = writer(examples, torch.tensor(features[[example.row for example in examples]]))
+    assert stored("m.pt.json")["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-4)
+
+
+def test_beams_are_ranked_by_their_mean():
+    assert generate.Beam(-3.0, [1, 2, 3], 0, 0).score > generate.Beam(-2.0, [1], 0, 0).score

@@ -71,7 +71,16 @@ def language_model(out, family):
         tokenizer = byte_tokenizer(tf.RobertaTokenizer, mask_token="<pad>")
     elif family == "t5":
         model = tf.T5ForConditionalGeneration(
-            tf.T5Config(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, decoder_start_token_id=257, dropout_rate=0, **IDS)
+            tf.T5Config(
+                d_model=32,
+                d_kv=8,
+                d_ff=48,
+                num_layers=2,
+                num_heads=4,
+                decoder_start_token_id=257,
+                dropout_rate=0,
+                **IDS,
+            )
         )
         tokenizer = byte_tokenizer(add_eos_token=True, pad_token="<pad>")
     else:  # like deberta-xlarge-mnli's, this tokenizer states no length limit

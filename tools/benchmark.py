@@ -194,7 +194,9 @@ def time_decode(options: Options, device: torch.device) -> dict[str, float]:
 def time_render(options: Options, device: torch.device) -> dict[str, float]:
     stock = load.diffusers().StableDiffusionPipeline(
         **benchmark_laptop.stable_diffusion_parts(),
-        scheduler=load.diffusers().PNDMScheduler(1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1),
+        scheduler=load.diffusers().PNDMScheduler(
+            1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1
+        ),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,

@@ -147,7 +147,9 @@ def time_scene(options: Options, device: torch.device) -> dict[str, float]:
     arguments, servers = [llm(), presets.LAPTOP.sbert, options.device, Path("wit.jsonl").resolve()], dict[str, Any]()
     for side, checkout in (("ours", ROOT), ("released", released())):
         command: list[Any] = [sys.executable, "-c", SERVE.format(SCENE[side]), *arguments]
-        servers[side] = subprocess.Popen(command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        servers[side] = subprocess.Popen(
+            command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         assert servers[side].stdout.readline() == "ready\n"
 
     def ask(side: str) -> int:
@@ -206,7 +208,9 @@ def time_openvino(options: Options, device: torch.device) -> dict[str, float]:
     hint = {"INFERENCE_PRECISION_HINT": "bf16" if chosen.dtype == torch.bfloat16 else "f32"}
     compiled = []
     for model in (stock.unet, stock.vae):
-        converted = openvino.convert_model(Traceable(model), example_input=(z, c, w), input=[x.shape for x in (z, c, w)])
+        converted = openvino.convert_model(
+            Traceable(model), example_input=(z, c, w), input=[x.shape for x in (z, c, w)]
+        )
         compiled.append(openvino.compile_model(converted, "CPU", hint))
     del stock, model, converted
     pipeline = load.pipeline(source, chosen)
@@ -217,7 +221,10 @@ def time_openvino(options: Options, device: torch.device) -> dict[str, float]:
             x = x - 0.1 * unet(x)
         return decoder(x).numpy()
 
-    ours = [lambda x, m=m: Traceable(m)(*(y.to(chosen.dtype) for y in (x, c, w))).float() for m in (pipeline.unet, pipeline.vae)]
+    ours = [
+        lambda x, m=m: Traceable(m)(*(y.to(chosen.dtype) for y in (x, c, w))).float()
+        for m in (pipeline.unet, pipeline.vae)
+    ]
     theirs = [lambda x, m=m: torch.from_numpy(m([y.numpy() for y in (x, c, w)][: len(m.inputs)])[0]) for m in compiled]
 
     def same(results: dict[str, Any]) -> None:

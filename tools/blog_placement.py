@@ -43,7 +43,9 @@ def main(blogs: Path, /) -> None:
         with tempfile.TemporaryDirectory() as out:
             by_author.setdefault(truth.parts[-3], []).extend(errors(truth.parent, Path(out)))
     for name, own in [*by_author.items(), ("all", sum(by_author.values(), []))]:
-        print(f"{name:14}{len(own):4} photographs: exact {np.mean(np.equal(own, 0)):.3f}, within one {np.mean(np.less(own, 2)):.3f}")
+        print(
+            f"{name:14}{len(own):4} photographs: exact {np.mean(np.equal(own, 0)):.3f}, within one {np.mean(np.less(own, 2)):.3f}"
+        )
 
 
 if __name__ == "__main__":

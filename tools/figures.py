@@ -98,7 +98,11 @@ def switch(runs: Path) -> None:
 
     step_losses = finetune.step_losses
     with tempfile.TemporaryDirectory() as out, mock.patch.object(finetune, "step_losses", watched):
-        finetune.main(finetune.Options(runs / "data/train.jsonl", "activitynet", Path(out), runs / "train.npy", runs / "mapper.pt"))
+        finetune.main(
+            finetune.Options(
+                runs / "data/train.jsonl", "activitynet", Path(out), runs / "train.npy", runs / "mapper.pt"
+            )
+        )
     tables = {"At the switch": seen[1], "At the end": cosines(*seen[0])}
 
     index = read_index(runs / "train.pictures")
@@ -136,7 +140,9 @@ def curves(name: str, by_label: dict[str, list[list[float]]], switch: int | None
     if switch is not None:
         pen.line([at(switch, 0), at(switch, most)], "#999")
         pen.text(at(switch + 0.05, most), "the switch", "#555", FONT)
-    for i, ((label, curve), colour) in enumerate(zip(by_label.items(), ("#1f6fb2", "#2b8a3e", "#7b4fa3", "#c8501e"), strict=False)):
+    for i, ((label, curve), colour) in enumerate(
+        zip(by_label.items(), ("#1f6fb2", "#2b8a3e", "#7b4fa3", "#c8501e"), strict=False)
+    ):
         pen.line([at(*point) for point in curve], colour, 2)
         pen.text((505, 20 + 22 * i), label, colour, FONT)
     figure.save(FIGURES / f"{name}.png", optimize=True)
@@ -158,7 +164,9 @@ def methods(runs: Path) -> None:
     cells = [("the real picture", Image.open(str(row.image)), "")]
     for method, folder in folders.items():
         entry = read_index(runs / folder)[0]
-        cells.append((method, Image.open(runs / folder / str(entry.file)), "(no words)" if method == "gill" else entry.prompt))  # type: ignore[arg-type]
+        cells.append(
+            (method, Image.open(runs / folder / str(entry.file)), "(no words)" if method == "gill" else entry.prompt)
+        )  # type: ignore[arg-type]
     sheet("methods", [cells], lines=6, top=f"Title: {row.title}. Text: {row.text}")  # type: ignore[list-item]
 
 
@@ -167,7 +175,10 @@ def captions(mapper: Path) -> None:
     models = records.read(mapper, records.Pretrained).models
     clip, writer = Clip(models["clip"].name), Writer(models["lm"].name)
     writer.visual = Visual.read(mapper)
-    photographs = [Image.fromarray(load()).convert("RGB") for load in (data.astronaut, data.camera, data.chelsea, data.coffee, data.rocket)]
+    photographs = [
+        Image.fromarray(load()).convert("RGB")
+        for load in (data.astronaut, data.camera, data.chelsea, data.coffee, data.rocket)
+    ]
     v = clip.pixels(torch.stack([clip.preprocess(photograph) for photograph in photographs]))
     said = [pretrain_mapper.caption(writer.eval(), one[None]) for one in v]
     sheet("captions", [[("", picture, words) for picture, words in zip(photographs, said, strict=True)]], 150, lines=4)

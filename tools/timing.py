@@ -53,5 +53,3 @@ def race(options: Options, same: Callable[[dict[str, Any]], None], **sides: Call
     for name, values in seconds.items():
         print(f"{name:12}", *(f"{value:.2f} s" for value in values), flush=True)
     return {name: median(values) for name, values in seconds.items()}
-
-

@@ -65,7 +65,8 @@ class Draft:
         if said.settings:
             remembered = checked(said.settings, layout.prompts)
         settings = self.plan.settings = with_flags(remembered, flags, layout.root, layout.prompts)
-        self.count_changed = settings.pictures != before.pictures or settings.photos != before.photos
+        self.folder_changed = settings.photos != before.photos
+        self.count_changed = settings.pictures != before.pictures or self.folder_changed
         self.wishes = {id: self.edits_in(id, wish) for id, wish in said.wishes.items()}
         for place in self.plan.places.values():
             if place.suggested_for == AS_IT_STANDS and settings.of(DECIDE_A_PROMPT) != before.of(DECIDE_A_PROMPT):
@@ -76,7 +77,7 @@ class Draft:
 
         machine = [f"--device={self.device}", *([f"--batch-size={self.batch_size}"] if self.batch_size else [])]
         self.drawer = Drawer(self.plan, layout, machine)
-        self.finder = Finder(self.plan, layout, self.images, self.device, self.batch_size)
+        self.finder = Finder(self.plan, layout, self.device, self.batch_size)
         self.chosen: dict[str, Passage] = {}
 
     def writers_files(self) -> tuple[bytes, bytes]:
@@ -113,6 +114,10 @@ class Draft:
         plan, settings = self.plan, self.plan.settings
         is_photo, edited = bool(settings.photos), {id for id, wish in self.wishes.items() if wish != Wish()}
         own_kind = {id: place for id, place in plan.places.items() if place.is_photo == is_photo}
+        if is_photo and self.folder_changed:  # what the new folder lacks is chosen anew
+            names = {id: self.wish(id).prompt or place.suggested[0] for id, place in own_kind.items()}
+            plan.places = {id: place for id, place in plan.places.items() if id not in names or self.finder.file(names[id])}
+            own_kind = {id: place for id, place in own_kind.items() if id in plan.places}
         found = choosing.recognise(own_kind, self.passages + self.marked)
         at_markers = {id: passage for id, passage in found.items() if passage.marker is not None}
         kept = {id: passage for id, passage in found.items() if passage.marker is None}
@@ -125,7 +130,8 @@ class Draft:
         planned_for = digest([passage.key for passage in self.passages], total, settings.photos)
         if not self.count_changed:
             count = min(max(count, len(standing)), total)
-        if plan.planned_for in (planned_for, AS_IT_STANDS) and not self.count_changed and standing:
+        may_have_more = is_photo and settings.pictures  # photographs may have been added to the folder
+        if plan.planned_for in (planned_for, AS_IT_STANDS) and standing and not (self.count_changed or may_have_more):
             count = len(standing)
         if not is_photo and count > len(self.passages):
             say(f"{self.layout.article} has only {len(self.passages)} paragraphs of prose")

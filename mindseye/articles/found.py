@@ -1,8 +1,10 @@
 """The writer's own photographs for an article: planning which go where, and copying them without their metadata."""
 
+import re
 import textwrap
 import unicodedata
 from pathlib import Path
+from urllib.parse import unquote
 
 from mindseye.articles import choosing
 from mindseye.articles.article import Passage
@@ -30,8 +32,8 @@ def short(text: str) -> str:
 
 
 class Finder:
-    def __init__(self, plan: Plan, layout: Layout, images: Path, device: str, batch_size: int | None) -> None:
-        self.plan, self.layout, self.images, self.device, self.batch_size = plan, layout, images, device, batch_size
+    def __init__(self, plan: Plan, layout: Layout, device: str, batch_size: int | None) -> None:
+        self.plan, self.layout, self.device, self.batch_size = plan, layout, device, batch_size
 
     @property
     def folder(self) -> Path:
@@ -82,11 +84,11 @@ class Finder:
         photos = library.folder(self.folder, but=[self.layout.originals], names_not=ours)
         names = [self.name(path) for path in photos.paths]
         contents = {self.plan.photos.get(name) for name in used}
-        spent = [
-            i
-            for i, path in enumerate(photos.paths)
-            if names[i] in used or photos.digests[i] in contents or path.name in own_text
-        ]
+        shown = set(re.split(r"""[][()<>"'/|?=\n]""", unquote(own_text)))  # the writer's own pictures are among these
+        spent = []
+        for i, path in enumerate(photos.paths):
+            if names[i] in used or photos.digests[i] in contents or path.name in shown:
+                spent.append(i)
 
         passages = choosing.spread(passages, MOST_PASSAGES)
         everywhere = [*passages, *marked]

@@ -32,7 +32,7 @@ class Site:
 
 
 def site_of(folder: Path) -> Site | None:
-    vault = None
+    without_config = None
     for root in (folder.resolve(), *folder.resolve().parents):
         configs = [f"{name}.{end}" for name in ("hugo", "config") for end in ("toml", "yaml", "yml", "json")]
         if (root / "content").is_dir() and any((root / name).exists() for name in (*configs, "config/_default")):
@@ -40,10 +40,10 @@ def site_of(folder: Path) -> Site | None:
         if any((root / name).exists() for name in ("_config.yml", "_config.yaml", "_config.toml")):
             return Site("Jekyll", root)
         if (root / ".obsidian").is_dir():
-            vault = vault or Site("Obsidian", root)
-        if root.name in ("_posts", "_drafts") or (root == folder.resolve() and (root / "_posts").is_dir()):
-            vault = Site("Jekyll", root if (root / "_posts").is_dir() else root.parent)  # it needs no config
-    return vault
+            without_config = without_config or Site("Obsidian", root)
+        if (root / "_posts").is_dir():
+            without_config = Site("Jekyll", root)  # it needs no config
+    return without_config
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,9 @@ def welcome(passage: Passage) -> float:
     return readiness
 
 
-def place(merit: np.ndarray, taken: list[str | None], passages: list[Passage], crowd: np.ndarray, apart: bool) -> list[int]:
+def place(
+    merit: np.ndarray, taken: list[str | None], passages: list[Passage], crowd: np.ndarray, apart: bool
+) -> list[int]:
     """A passage for each photograph. A whole folder makes galleries, while a chosen few are kept `apart`."""
     chance = np.exp((merit - merit.max(1, keepdims=True)).astype(float) / TEMPERATURE)
     chance *= [welcome(passage) for passage in passages]

@@ -13,6 +13,7 @@ import os
 import re
 
 from mindseye.formats.rows import Row
+from mindseye.formats.sentences import FULL_STOP
 from mindseye.networks.llm import LLM, one_sentence
 from mindseye.networks.scorers import SentenceEncoder
 
@@ -111,14 +112,16 @@ class Scenes:
         return [prompts[i] for i in merit.argsort(descending=True)]
 
 
-LINKS = r"(?:a|an|the|and|or|of|in|on|at|to|for|with|from|by|near|into|over|under|as)"
+LINKS = (
+    r"(?:a|an|the|and|or|of|in|on|at|to|for|with|from|by|near|into|over|under|as|during|between|against|his|her|its)"
+)
 
 
 def first_phrase(answer: str) -> str:
     """Up to the first comma or verb. If TOKENS ran out before that, up to the last phrase that is whole."""
-    phrase, *rest = re.split(r"[,;:(]| (?:is|was|that|which) ", one_sentence(answer))
-    if not rest and not re.search(r"[.!?\n]", answer):
-        phrase = re.sub(rf"^(.*) {LINKS}\b.*", r"\1", phrase)
+    phrase, *rest = re.split(r"[,;:(]| (?:is|was|are|were|has|that|which|who|where)\b", one_sentence(answer))
+    if not rest and "\n" not in answer and not FULL_STOP.search(answer + " "):
+        phrase = re.sub(rf"(?: {LINKS})+(?: (?!{LINKS}\b)\S*)*$| \S*$", "", phrase, count=1)
     return re.sub(rf"(?: {LINKS})+$", "", phrase.strip(" ."))
 
 
