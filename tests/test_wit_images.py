@@ -75,7 +75,7 @@ def test_a_batch_answers_as_single_rows_do(model, family):
     questions = [llm.encode(row["text"], []) for row in ROWS]
     together = wit_images.answer(llm, questions)
     assert together == [wit_images.answer(llm, [question])[0] for question in questions]
-    assert together[0] != together[1]
+    assert together[0] != together[1] and "The keep" not in together[0]
 
 
 def test_captions_are_kept_and_the_llm_is_gone_before_the_renderer_loads(draw, model, monkeypatch):
