@@ -9,7 +9,6 @@ from mindseye.__main__ import STAGES
 import pytest
 from conftest import ROOT
 
-
 LAYERS = ["console", "formats", "pocket", "models", "networks", "pages", "stage", "datasets", "articles"]
 
 

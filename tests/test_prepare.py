@@ -5,9 +5,9 @@ from pathlib import Path
 from mindseye import pocket
 
 import pytest
+from conftest import HARD, edit, lines, photograph, refused, run, stored, write_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from conftest import HARD, edit, lines, photograph, refused, run, stored, write_rows
 
 CLEAN = 'title,text,caption\nCafé,"One, two; ""three""\nfour",A cup\nB,Five,\n'
 EXPECTED = [

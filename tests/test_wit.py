@@ -12,9 +12,9 @@ from urllib.parse import parse_qsl, urlsplit
 from mindseye.datasets import wikimedia, wit
 
 import pytest
+from conftest import HARD, lines, photograph, refused, run, stored
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from conftest import HARD, lines, photograph, refused, run, stored
 
 UPLOAD = "https://upload.wikimedia.org/wikipedia/commons/a/ab"
 ITEMS = {"Douglas Adams": "Q42", "Los Angeles": "Q65", "Deleted": "Q6"}

@@ -291,7 +291,9 @@ def test_a_frozen_lm_stays_frozen_and_the_validation_loss_is_by_the_token(model,
     writer, examples, features, _ = calls[0]
     torch.testing.assert_close(writer.lm.state_dict(), Writer(model("gpt2")).lm.state_dict(), atol=0, rtol=0)
     logits, labels, _ = writer(examples, torch.tensor(features[[example.row for example in examples]]))
-    assert stored("m.pt.json")["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-4)
+    assert stored("m.pt.json")["val_loss"] == pytest.approx(
+        torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-4
+    )
 
 
 def test_beams_are_ranked_by_their_mean():

@@ -16,9 +16,6 @@ import lpips
 import numpy as np
 import torch
 import torch.nn.functional as F
-from mindseye.gill import GILL, IMG_TOKENS
-from mindseye.sets import Preset
-from mindseye.writer import PREFIX, Example, Writer
 from PIL import Image
 from torch import Tensor
 

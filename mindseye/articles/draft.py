@@ -116,7 +116,9 @@ class Draft:
         own_kind = {id: place for id, place in plan.places.items() if place.is_photo == is_photo}
         if is_photo and self.folder_changed:  # what the new folder lacks is chosen anew
             names = {id: self.wish(id).prompt or place.suggested[0] for id, place in own_kind.items()}
-            plan.places = {id: place for id, place in plan.places.items() if id not in names or self.finder.file(names[id])}
+            plan.places = {
+                id: place for id, place in plan.places.items() if id not in names or self.finder.file(names[id])
+            }
             own_kind = {id: place for id, place in own_kind.items() if id in plan.places}
         found = choosing.recognise(own_kind, self.passages + self.marked)
         at_markers = {id: passage for id, passage in found.items() if passage.marker is not None}
