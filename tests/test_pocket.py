@@ -7,8 +7,7 @@ from mindseye.networks.clip import Clip
 from mindseye.networks.scorers import Captioner
 
 import pytest
-import torch
-from conftest import ROOT, lines, run, write_rows
+from conftest import lines, run, write_rows
 from PIL import Image
 
 pytestmark = [pytest.mark.download, pytest.mark.slow]

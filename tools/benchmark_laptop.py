@@ -1,4 +1,4 @@
-"""The parts of the benchmark that a writer feels. The laptop preset's models have their real size, and random weights."""
+"""The parts of the benchmark that a writer feels: the laptop preset's models at real size, with random weights."""
 
 import functools
 import io

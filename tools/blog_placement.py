@@ -2,8 +2,8 @@
 
     python tools/blog_placement.py blogs/
 
-Each blogs/AUTHOR/POST/ has article.md without its pictures, photos/, and truth.json: for each photograph its `file`, and
-the `line` of the text, from 0, that it followed. A place is the number of paragraphs before it.
+Each blogs/AUTHOR/POST/ has article.md without its pictures, photos/, and truth.json: for each photograph its `file`,
+and the `line` of the text, from 0, that it followed. A place is the number of paragraphs before it.
 """
 
 import contextlib
@@ -43,9 +43,8 @@ def main(blogs: Path, /) -> None:
         with tempfile.TemporaryDirectory() as out:
             by_author.setdefault(truth.parts[-3], []).extend(errors(truth.parent, Path(out)))
     for name, own in [*by_author.items(), ("all", sum(by_author.values(), []))]:
-        print(
-            f"{name:14}{len(own):4} photographs: exact {np.mean(np.equal(own, 0)):.3f}, within one {np.mean(np.less(own, 2)):.3f}"
-        )
+        exact, near = np.mean(np.equal(own, 0)), np.mean(np.less(own, 2))
+        print(f"{name:14}{len(own):4} photographs: exact {exact:.3f}, within one {near:.3f}")
 
 
 if __name__ == "__main__":

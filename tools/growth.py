@@ -24,7 +24,6 @@ from mindseye.formats.files import write_lines
 
 import numpy as np
 import tyro
-from mindseye.files import write_lines
 from PIL import Image
 
 WORDS = [f"w{i}" for i in range(5000)]

@@ -30,7 +30,7 @@ class Options:
     precision: Precision = "float32"
     """Of the LM on both sides of the GILL pairs."""
     wit: Path | None = None
-    """For scene: a table of real WIT rows, with title and text. Default: pictured.csv of the samples, if it is there."""
+    """For scene: a table of real WIT rows, with title and text. Default: the samples' pictured.csv, if it is there."""
     vicuna: bool = False
     """Time GILL at the paper's size, with random weights, and print an epoch's time and memory. Needs a large GPU."""
 

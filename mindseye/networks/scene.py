@@ -106,9 +106,13 @@ class Scenes:
         if not scenes:
             return []
 
-        prompts = [f"{about}: {scene}" if about else scene for scene in scenes]
-        goal = self.sbert.meanings([text, about or text]).sum(0)
-        merit = self.sbert.meanings(prompts) @ goal + 0.3 * self.sbert.meanings(scenes) @ self.concrete
+        # A title names the subject. A heading alone, such as "Directions", names nothing that can be drawn.
+        subject = about if row.title.strip() else ""
+        prompts = [f"{subject}: {scene}" if subject else scene for scene in scenes]
+        nearness = self.sbert.meanings(prompts) @ self.sbert.meanings([text, subject or text]).sum(0)  # (candidates)
+        concreteness = self.sbert.meanings(scenes) @ self.concrete
+        is_bare = torch.tensor([" " not in prompt for prompt in prompts])  # "dough" makes a poor picture
+        merit = nearness + concreteness - 0.3 * is_bare
         return [prompts[i] for i in merit.argsort(descending=True)]
 
 
