@@ -93,15 +93,16 @@ def time_illustrate(options: Options, device: torch.device) -> dict[str, float]:
     checkouts, runs = {"ours": ROOT, "released": released()}, Counter[str]()
     hardware.release()
 
-    def illustrate(side: str, afresh: bool) -> float:
+    def illustrate(side: str, afresh: bool) -> None:
         runs[side] += afresh
         command = [checkouts[side] / "illustrate.py", ROOT / "examples/island.md", *flags, f"--out={side}-{runs[side]}"]
-        peak = subprocess.run([sys.executable, "-c", MEASURED, sys.executable, *command], check=True, stdout=-1).stdout
-        return float(peak)
+        peak = subprocess.run(
+            [sys.executable, "-c", MEASURED, sys.executable, *command], check=True, stdout=subprocess.PIPE
+        ).stdout
+        print(f"{side:12}{float(peak):.2f} GB at its peak", flush=True)
 
-    def three_each(peaks: dict[str, Any]) -> None:
+    def three_each(_: dict[str, Any]) -> None:
         assert [len(list(Path(f"{side}-1").rglob("*.png"))) for side in checkouts] == [3, 3]
-        print("peak memory:", ", ".join(f"{side} {gigabytes:.2f} GB" for side, gigabytes in peaks.items()))
 
     first = race(options, three_each, **{side: functools.partial(illustrate, side, True) for side in checkouts})
     again = race(options, three_each, **{side: functools.partial(illustrate, side, False) for side in checkouts})
