@@ -61,7 +61,7 @@ def read(path: Path) -> PromptFile:
         elif setting and name in NAMES:
             if name in found.settings:
                 raise Refusal(f"{where}: the setting {name} is repeated")
-            if (value := setting[2].strip()) or name == "link":
+            if (value := setting[2].replace("\xa0", " ").strip()) or name == "link":
                 found.settings[name] = re.sub(r'^"(.*)"$', r"\1", value)
         elif last and last[1] != "take" and not re.match(r"\s*[0-9a-f]{8}\b", line):  # an editor wrapped the line
             values[last] += " " + line

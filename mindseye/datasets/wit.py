@@ -26,7 +26,7 @@ COLUMNS = [
 ]  # fmt: skip
 
 
-LANGUAGE = re.compile(r'"?[a-z]{2,6}(-[A-Za-z]+)*"?')
+LANGUAGE = re.compile(r'"?[A-Za-z]{2,6}(-[A-Za-z]+)*"?')
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def cells_of(lines: list[str], columns: int) -> list[list[str]]:
     """One row, unless lines that belong to no row have got in."""
     as_typed = "".join(lines).split("\t")
     try:
-        unquoted = [cells for cells in csv.reader(lines, delimiter="\t", strict=True) if any(cells)]
+        unquoted = [cells for cells in csv.reader(lines, delimiter="\t", strict=True) if "".join(cells).strip()]
     except csv.Error:
         return [as_typed]
     return [as_typed] if len(as_typed) == columns and any(len(cells) < columns for cells in unquoted[:1]) else unquoted
@@ -96,7 +96,7 @@ def entries(paths: list[Path], dropped: Counter[str]) -> Iterator[Entry]:
     for path in paths:
         for cells in shard(path, dropped):
             language, url, title, heading, caption, page_text, section_text = (cells[name] for name in names)
-            if language != "en":
+            if language.lower() != "en":
                 dropped["not English"] += 1
             elif not caption:
                 dropped["no reference description"] += 1
