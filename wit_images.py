@@ -25,9 +25,10 @@ from mindseye.formats.rows import Row
 from mindseye.models import load
 from mindseye.models.hardware import Hardware, gather, release
 from mindseye.models.presets import Preset
+from mindseye.models.sources import Source
 from mindseye.networks import gill
 from mindseye.networks.llm import ANSWER_TOKENS, LLM, one_sentence
-from mindseye.networks.scene import Scenes, without_repeats
+from mindseye.networks.scene import Scenes, ranked, without_repeats
 from mindseye.networks.scorers import SentenceEncoder
 from mindseye.stage import cli
 from mindseye.stage.drawing import Job, PictureFolder, Renderer, cut_by, save_prompts
@@ -138,17 +139,28 @@ def zero_shot(rows: list[Row], options: Options, preset: Preset, hardware: Hardw
     return list(written)
 
 
-def scene(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[list[str]]:
-    """Our method. Each row gets several prompts, the best first."""
+def scenes(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[list[str]]:
+    """Our method. The LLM names several things in each text that a picture could show."""
     source = stage.model("llm", options.llm or preset.llm)
-    sbert = stage.model("sbert", options.sbert or preset.sbert)
-    found = stage.cache("scenes", rows, list[str], scene, [source, sbert, hardware.dtype], batch_size=1)
+    found = stage.cache("scenes", rows, list[str], scenes, [source, hardware.dtype], batch_size=1)
     if found.todo:
-        llm = LLM(source, options.llm_format, hardware, options.max_tokens or 2048)
-        scenes = Scenes(llm, SentenceEncoder(sbert, hardware.device))
+        asked = Scenes(LLM(source, options.llm_format, hardware, options.max_tokens or 2048))
         for batch in found.batches():
-            found.save(batch, [scenes.prompts(row) for row in batch])
+            found.save(batch, [asked.of(row) for row in batch])
     return found.results()
+
+
+def best_first(
+    rows: list[Row], found: list[list[str]], sbert: Source, hardware: Hardware, stage: Stage
+) -> list[list[str]]:
+    """A sentence encoder then ranks them."""
+    prompts = stage.cache("ranked", list(zip(rows, found, strict=True)), list[str], best_first, [sbert], batch_size=16)
+    if prompts.todo:
+        release()
+        encoder = SentenceEncoder(sbert, hardware.device)
+        for batch in prompts.batches():
+            prompts.save(batch, [ranked(encoder, row, own) for row, own in batch])
+    return without_repeats(rows, prompts.results())
 
 
 def prompts_for(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[list[str]]:
@@ -157,7 +169,8 @@ def prompts_for(rows: list[Row], options: Options, preset: Preset, hardware: Har
         case "zero-shot":
             found = [[caption] for caption in zero_shot(rows, options, preset, hardware, stage)]
         case "scene":
-            found = without_repeats(rows, scene(rows, options, preset, hardware, stage))
+            sbert = stage.model("sbert", options.sbert or preset.sbert)
+            found = best_first(rows, scenes(rows, options, preset, hardware, stage), sbert, hardware, stage)
         case "caption":
             found = [row.references[:1] for row in rows]
         case "title":

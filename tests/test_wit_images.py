@@ -109,13 +109,13 @@ def test_zero_shot_cuts_the_text_and_never_the_question(draw, model, monkeypatch
 
 
 def scenes_of(model, family):
-    return scene.Scenes(LLM(model(family)), SentenceEncoder(model("deberta")))
+    return scene.Scenes(LLM(model(family)))
 
 
 def test_scene_reads_all_of_a_long_text(model, monkeypatch):
     scenes, calls = scenes_of(model, "llama"), spy(monkeypatch, scene.Scenes, "candidates")
     text = "".join(chr(ord("A") + i % 26) * 3 + str(i) for i in range(900))
-    assert scenes.prompts(Row("1", text, "Keep", "Walls"))
+    assert scenes.of(Row("1", text, "Keep", "Walls"))
     *parts, notes = (call[2] for call in calls)
     assert "".join(parts) == text and len(notes) < len(parts[0])
     assert max(len(scene.question(scenes.llm, calls[0][1], part)) for part in parts) <= 2048
@@ -146,11 +146,11 @@ def test_zero_shot_runs_on_other_kinds_of_llm(draw, model, family):
 
 
 @pytest.mark.download
-def test_scene_puts_the_nearest_thing_first_and_repeats_no_prompt(model, monkeypatch):
-    scenes = scene.Scenes(LLM(model("opt")), SentenceEncoder("sentence-transformers/all-MiniLM-L6-v2"))
-    monkeypatch.setattr(scenes, "candidates", lambda *_: ["tax rule", "loaf of bread in an oven", "red bus"])
+def test_scene_puts_the_nearest_thing_first_and_repeats_no_prompt():
+    sbert = SentenceEncoder("sentence-transformers/all-MiniLM-L6-v2")
+    scenes = ["tax rule", "loaf of bread in an oven", "red bus"]
     rows = [Row(id, "Bake the loaf until its crust is brown.", heading="Directions") for id in "ab"]
-    first, second = scene.without_repeats(rows, [scenes.prompts(row) for row in rows])
+    first, second = scene.without_repeats(rows, [scene.ranked(sbert, row, scenes) for row in rows])
     assert (first[0], first[-1]) == ("loaf of bread in an oven", "tax rule") and second[0] == "red bus"
 
 
@@ -196,6 +196,6 @@ def test_an_empty_answer_still_gives_a_prompt(draw, model, monkeypatch):
 
 def test_scene_favours_the_texts_words_and_its_best_prompt_is_drawn(draw, model, monkeypatch):
     assert sum(answer[0] in "qxzjkv" for answer in scenes_of(model, "opt").candidates("", "q x z j k v")) >= 3
-    monkeypatch.setattr(scene.Scenes, "prompts", lambda *_: ["best", "worst"])
+    monkeypatch.setattr(wit_images, "ranked", lambda *_: ["best", "worst"])
     run(f"{draw} --method scene --llm {model('opt')} --sbert {model('deberta')}")
     assert prompts() == ["best", "best"]

@@ -116,8 +116,8 @@ from mindseye.formats.rows import read_rows
 from mindseye.models import hardware
 from mindseye.networks import llm, scene, scorers
 chosen = hardware.choose(device, "auto")
-models = llm.LLM(folder, "auto", chosen), scorers.SentenceEncoder(sbert, chosen.device)
-work = lambda rows: list(map(scene.Scenes(*models).prompts, rows))
+asked, encoder = llm.LLM(folder, "auto", chosen), scorers.SentenceEncoder(sbert, chosen.device)
+work = lambda rows: [scene.ranked(encoder, *pair) for pair in zip(rows, map(scene.Scenes(asked).of, rows))]
 """,
     "released": """
 import wit_images

@@ -45,10 +45,10 @@ def layers(model: nn.Module) -> Iterator[tuple[nn.Module, type]]:
     return ((layer, kinds[type(layer)]) for layer in model.modules() if type(layer) in kinds)
 
 
-def widen(model: nn.Module) -> nn.Module:
+def widen(model: nn.Module, large: float | None = None) -> nn.Module:
     """Make a model that was loaded in half precision compute in float32."""
     kept = {}
-    if sum(weight.numel() for weight in model.parameters()) >= LARGE:
+    if sum(weight.numel() for weight in model.parameters()) >= (LARGE if large is None else large):
         for layer, kind in layers(model):
             kept[layer] = layer.get_parameter("weight").data
             del layer.weight

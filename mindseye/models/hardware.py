@@ -1,7 +1,9 @@
 """Which device and which precision, and the other processes under torchrun."""
 
+import ctypes
 import gc
 import os
+import platform
 import shutil
 import warnings
 from dataclasses import dataclass
@@ -109,5 +111,7 @@ def sum_gradients(accelerator: Any, weights: list[torch.nn.Parameter]) -> None:
 def release() -> None:
     """Hand back the memory of a model that nothing refers to any more, before the next one loads."""
     gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # it keeps freed memory for itself unless it is asked
+        ctypes.CDLL(None).malloc_trim(0)
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mindseye.console import Refusal, say
+from mindseye.models import half_storage
 from mindseye.models.half_storage import widen
-from mindseye.models.hardware import Hardware
+from mindseye.models.hardware import Hardware, release
 from mindseye.models.sources import Source, is_ofa, transformers
 
 import torch
@@ -111,15 +112,35 @@ def pipeline_parts(source: Source) -> dict[str, Any]:
         return {} if is_ofa(name) else dict(fetched(diffusers().DiffusionPipeline.load_config, name))
 
 
+def lean_unet(name: str, dtype: torch.dtype) -> dict[str, Any]:
+    """diffusers would hold the whole float32 file beside its half-precision copy. We read a tensor at a time."""
+    from safetensors import safe_open
+
+    folder = Path(name if Path(name).is_dir() else fetched(diffusers().DiffusionPipeline.download, name), "unet")
+    if not (file := folder / "diffusion_pytorch_model.safetensors").exists():
+        return {}
+    with torch.device("meta"):
+        unet = diffusers().UNet2DConditionModel.from_config(diffusers().UNet2DConditionModel.load_config(folder))
+    nn.Module.to(unet, dtype=dtype, memory_format=torch.channels_last).to_empty(device="cpu")  # type: ignore[call-overload]
+    with safe_open(file, "pt", backend="pread") as stored:
+        if set(stored.keys()) != set(unet.state_dict()):  # older names, which diffusers knows how to change
+            return {}
+        for key, weight in unet.state_dict().items():
+            weight.copy_(stored.get_tensor(key))
+    return {"unet": unet.eval()}
+
+
 def pipeline(source: Source, hardware: Hardware) -> Any:
     dtype = hardware.dtype
     if dtype != torch.float32 and hardware.device.type != "cpu":
         # Stable Diffusion's UNets run in float16, which is finer than bfloat16. Newer families overflow in it.
         dtype = torch.float16 if "unet" in pipeline_parts(source) else torch.bfloat16
     to_widen = dtype == torch.float32 and hardware.may_round
+    stored_as = torch.float16 if to_widen else dtype
+    is_lean = stored_as != torch.float32 and pipeline_parts(source).get("unet") == ["diffusers", "UNet2DConditionModel"]
     with source.opened() as name:
-        loader = diffusers().AutoPipelineForText2Image.from_pretrained
-        loaded = fetched(loader, name, dtype=torch.float16 if to_widen else dtype)
+        parts = lean_unet(name, stored_as) if is_lean else {}
+        loaded = fetched(diffusers().AutoPipelineForText2Image.from_pretrained, name, dtype=stored_as, **parts)
     loaded.set_progress_bar_config(disable=True)
     if type(loaded).__name__ == "LatentConsistencyModelPipeline" and loaded.unet.config.sample_size == 96:
         loaded.unet.register_to_config(sample_size=64)  # 512 px unless --size says otherwise: 768 is 2.5 times the work
@@ -127,7 +148,8 @@ def pipeline(source: Source, hardware: Hardware) -> Any:
         if name in ("unet", "vae") and hardware.device.type != "mps":
             part.to(memory_format=torch.channels_last)  # the layout that convolutions are fast in
         if to_widen and isinstance(part, nn.Module):
-            widen(part)
+            widen(part, half_storage.LARGE / 3)  # the text encoder too, which runs once a picture
+    release()
     if hasattr(getattr(loaded, "vae", None), "enable_slicing") and hardware.device.type != "cuda":
         loaded.vae.enable_slicing()  # decoding takes most of a gigabyte for each picture
     return loaded.to(hardware.device)

@@ -14,6 +14,7 @@ import re
 
 from mindseye.formats.rows import Row
 from mindseye.formats.sentences import FULL_STOP
+from mindseye.models.forking import fork
 from mindseye.networks.llm import LLM, one_sentence
 from mindseye.networks.scorers import SentenceEncoder
 
@@ -57,16 +58,10 @@ def question(llm: LLM, topic: str, text: str) -> list[int]:
     return llm.encode(f"{topic}\n{text}\n{QUESTION}", worked, begun="A")
 
 
-def concrete_direction(sbert: SentenceEncoder) -> Tensor:
-    """The way from ideas to things, in the space of meanings."""
-    return F.normalize(sbert.meanings(THINGS).mean(0) - sbert.meanings(IDEAS).mean(0), dim=0)
-
-
 class Scenes:
     @torch.no_grad()
-    def __init__(self, llm: LLM, sbert: SentenceEncoder) -> None:
-        self.llm, self.sbert = llm, sbert
-        self.concrete = concrete_direction(sbert)
+    def __init__(self, llm: LLM) -> None:
+        self.llm = llm
         # Every question begins with the same examples, so the LLM reads them once.
         self.opening = list(os.path.commonprefix([question(llm, "", ""), question(llm, "x", "y")]))[:-1]  # type: ignore[type-var]
         self.after_opening = llm.lm(input_ids=self.tensor(self.opening), use_cache=True, logits_to_keep=1).cache
@@ -87,7 +82,7 @@ class Scenes:
 
         # The candidates part ways here, and are then written side by side as one batch.
         written = (logits + favour).topk(CANDIDATES).indices[:, None]  # (candidates, tokens so far)
-        output.cache.reorder_cache(torch.zeros_like(written[:, 0]))  # a copy of the question for each
+        fork(output.cache, CANDIDATES, lm.device)
         for _ in range(TOKENS - 1):
             logits = lm(input_ids=written[:, -1:], cache=output.cache).logits[:, -1]
             bonus = favour.expand(CANDIDATES, -1).scatter(1, written, USED)
@@ -96,24 +91,29 @@ class Scenes:
         answers = [self.llm.control_tokens.sub("\n", answer) for answer in tokenizer.batch_decode(written)]
         return list(dict.fromkeys(filter(None, map(first_phrase, answers))))
 
-    def prompts(self, row: Row) -> list[str]:
-        """The best first. Empty if the LLM says nothing."""
+    def of(self, row: Row) -> list[str]:
+        """Empty if the LLM says nothing."""
         # Nothing is cut: a long text is read in parts, and then the notes on its parts are read.
         about, text = topic(row), row.text
         while len(parts := self.llm.split(text, question(self.llm, about, ""))) > 1:
             text = ". ".join(note for part in parts for note in self.candidates(about, part)[:2])
-        scenes = self.candidates(about, text)
-        if not scenes:
-            return []
+        return self.candidates(about, text)
 
-        # A title names the subject. A heading alone, such as "Directions", names nothing that can be drawn.
-        subject = about if row.title.strip() else ""
-        prompts = [f"{subject}: {scene}" if subject else scene for scene in scenes]
-        nearness = self.sbert.meanings(prompts) @ self.sbert.meanings([text, subject or text]).sum(0)  # (candidates)
-        concreteness = self.sbert.meanings(scenes) @ self.concrete
-        is_bare = torch.tensor([" " not in prompt for prompt in prompts])  # "dough" makes a poor picture
-        merit = nearness + concreteness - 0.3 * is_bare
-        return [prompts[i] for i in merit.argsort(descending=True)]
+
+def ranked(sbert: SentenceEncoder, row: Row, scenes: list[str]) -> list[str]:
+    """The scenes as prompts, the best first."""
+    if not scenes:
+        return []
+    # A title names the subject. A heading alone, such as "Directions", names nothing that can be drawn.
+    subject = topic(row) if row.title.strip() else ""
+    prompts = [f"{subject}: {scene}" if subject else scene for scene in scenes]
+
+    nearness = sbert.meanings(prompts) @ sbert.meanings([row.text, subject or row.text]).sum(0)  # (candidates)
+    ideas_to_things = F.normalize(sbert.meanings(THINGS).mean(0) - sbert.meanings(IDEAS).mean(0), dim=0)
+    concreteness = sbert.meanings(scenes) @ ideas_to_things
+    is_bare = torch.tensor([" " not in prompt for prompt in prompts])  # "dough" makes a poor picture
+    merit = nearness + concreteness - 0.3 * is_bare
+    return [prompts[i] for i in merit.argsort(descending=True)]
 
 
 LINKS = (
@@ -129,11 +129,11 @@ def first_phrase(answer: str) -> str:
     return re.sub(rf"(?: {LINKS})+$", "", phrase.strip(" ."))
 
 
-def without_repeats(rows: list[Row], ranked: list[list[str]]) -> list[list[str]]:
+def without_repeats(rows: list[Row], by_row: list[list[str]]) -> list[list[str]]:
     """A prompt that an earlier row of the same page has taken goes to the end of the list."""
     taken: set[tuple[str, str]] = set()
     reordered = []
-    for row, prompts in zip(rows, ranked, strict=True):
+    for row, prompts in zip(rows, by_row, strict=True):
         reordered.append(sorted(prompts, key=lambda prompt: (row.title, prompt) in taken))
         taken.update((row.title, prompt) for prompt in reordered[-1][:1])
     return reordered
