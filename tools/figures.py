@@ -2,11 +2,12 @@
 
     python tools/figures.py --mapper mapper.pt
 
-It first runs recipes/wit.sh and recipes/inlg.sh activitynet, which do only what is missing. The mapper is one that was
+It first runs the tutorials' own commands, which do only what is missing. The mapper is one that was
 pretrained on real photographs, as in docs/results.md; without it, that figure is left as it is.
 """
 
-import subprocess
+import re
+import shlex
 import tempfile
 import textwrap
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from mindseye.models import load, sources
 from mindseye.models.hardware import CPU
 from mindseye.networks.clip import Clip
 from mindseye.networks.inlg import Visual, Writer
+from mindseye.stage.cli import run_script
 
 import numpy as np
 import torch
@@ -42,10 +44,8 @@ Cell = tuple[str, Image.Image, str]  # a heading, a picture, and the words under
 class Options:
     mapper: Path | None = None
     """From pretrain_mapper.py, on captioned photographs, with a frozen language model."""
-    runs: Path = Path("out")
-    """Where the recipes write."""
-    recipes: bool = True
-    """--no-recipes takes their outputs as they are."""
+    commands: bool = True
+    """--no-commands takes what they wrote in out/ as it is."""
 
 
 def sheet(name: str, rows: list[list[Cell]], side: int = 112, lines: int = 0, top: str = "") -> None:
@@ -82,7 +82,7 @@ def denoising() -> None:
 
 
 def switch(runs: Path) -> None:
-    """Train the tutorial's model again, and watch one batch: at the step of the switch, and at the end."""
+    """Train the tutorial's model for longer, and watch one batch: at the step of the switch, and at the end."""
     seen: list[Any] = []
 
     @torch.no_grad()
@@ -98,11 +98,9 @@ def switch(runs: Path) -> None:
 
     step_losses = finetune.step_losses
     with tempfile.TemporaryDirectory() as out, mock.patch.object(finetune, "step_losses", watched):
-        finetune.main(
-            finetune.Options(
-                runs / "data/train.jsonl", "activitynet", Path(out), runs / "train.npy", runs / "mapper.pt"
-            )
-        )
+        inputs = {"features": runs / "train.npy", "mapper": runs / "mapper.pt"}
+        longer: dict[str, Any] = {"epochs": 8, "switch": 2, "rate": 5e-4}
+        finetune.main(finetune.Options(runs / "data/train.jsonl", "activitynet", Path(out), **inputs | longer))
     tables = {"At the switch": seen[1], "At the end": cosines(*seen[0])}
 
     index = read_index(runs / "train.pictures")
@@ -158,7 +156,7 @@ def losses(inlg: Path, wit: Path) -> None:
 
 
 def methods(runs: Path) -> None:
-    folders = {"caption": "caption", "truncate": "truncate", "title": "title", "zero-shot": "zero-shot-default"}
+    folders = {"caption": "caption", "truncate": "truncate", "zero-shot": "zero-shot-default"}
     folders |= {"scene": "scene", "gill": "gill-tuned-default"}
     row = read_rows(runs / "data/test.jsonl")[0]
     cells = [("the real picture", Image.open(str(row.image)), "")]
@@ -186,9 +184,12 @@ def captions(mapper: Path) -> None:
 
 def main(options: Options) -> None:
     FIGURES.mkdir(exist_ok=True)
-    wit, inlg = options.runs / "wit", options.runs / "activitynet"
-    for out, *recipe in ((wit, "wit.sh"), (inlg, "inlg.sh", "activitynet")) if options.recipes else ():
-        subprocess.run(["env", f"OUT={out}", str(ROOT / "recipes" / str(recipe[0])), *map(str, recipe[1:])], check=True)
+    wit, inlg = Path("out/wit"), Path("out/activitynet")
+    for page in sorted(ROOT.glob("docs/tutorial-*.md")) if options.commands else ():
+        commands = re.findall(r"(?m)^python (\w+)\.py (.*)", page.read_text("utf-8").replace("\\\n", ""))
+        for script, arguments in commands:
+            if "out/own" not in arguments:  # those need a table of the reader's
+                run_script(script, shlex.split(arguments))
     denoising()
     switch(inlg)
     losses(inlg, wit)

@@ -177,7 +177,10 @@ def save_found(
     outdated = before.difference(entry.file for entry in index)
     for file in [file for file in stage.out.glob("*.png") if file.name in outdated]:
         file.unlink()
-    say(f"{stage.out}: {len(index) - failed} of {len(index)} rows got a photograph: {len(used)} of {len(photos.paths)}")
+    say(
+        f"{stage.out}: {len(index) - failed} of {len(index)} rows got a photograph; "
+        f"{len(used)} of the {len(photos.paths)} in the folder are used"
+    )
 
 
 def name_of(prompts: Path | None, given: int, rows: int) -> str:
