@@ -45,7 +45,7 @@ def stable_diffusion(configs, out):
     for key in ("vision_config", "vision_config_dict"):
         safety[key]["num_hidden_layers"] = 1
     diffusers.StableDiffusionPipeline(
-        unet=diffusers.UNet2DConditionModel.from_config(config(sd / "unet", layers_per_block=1, sample_size=16)),
+        unet=diffusers.UNet2DConditionModel.from_config(config(sd / "unet", layers_per_block=1)),
         vae=diffusers.AutoencoderKL.from_config(config(sd / "vae", layers_per_block=1)),
         text_encoder=tf.CLIPTextModel(tf.CLIPTextConfig(**config(sd / "text_encoder", num_hidden_layers=1))),
         tokenizer=tiny.clip_tokenizer(),

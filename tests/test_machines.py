@@ -31,7 +31,9 @@ def test_every_model_stage_keeps_its_tensors_on_the_gpu(model, monkeypatch, caps
     monkeypatch.setattr(hardware, "device", lambda _: gpu.device)
     monkeypatch.setattr(hardware, "half_precision", lambda _: torch.float32)
     monkeypatch.setattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", lambda _: None)
-    monkeypatch.setattr(sources.transformers().generation.utils.DeferredStopCheck, "is_supported", lambda *_, **__: False)  # it needs a real GPU's events
+    monkeypatch.setattr(
+        sources.transformers().generation.utils.DeferredStopCheck, "is_supported", lambda *_, **__: False
+    )  # it needs a real GPU's events
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(gpu.device))
     commands = [
         f"render r.jsonl --models pocket --renderer {sd} --steps 2 --best-of 2 --clip {clip} --out p",

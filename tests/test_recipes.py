@@ -97,7 +97,7 @@ def test_wit_gives_the_papers_six_rows(paper):
         GILL=paper / "pretrained_ckpt.pth.tar",
         ENCODE=f"--renderer {paper}/sd",
         TUNE="--epochs 1",
-        DRAW=f"--renderer {paper}/sd --steps 2",
+        DRAW=f"--renderer {paper}/sd --steps 2 --size 64x64",
         SCORE=f"{scorers} --lpips pocket:untrained-alexnet",
     )
     files = [stored(path) for path in Path("out").glob("*.scores.json")]
@@ -127,7 +127,7 @@ def test_inlg_from_published_files_to_a_table(paper):
         IMAGES="photos",
         HOLD_OUT=2,
         ALSO="",
-        DRAW=f"--renderer {paper}/sd --steps 2",
+        DRAW=f"--renderer {paper}/sd --steps 2 --size 64x64",
         ENCODE=f"--clip {paper}/ViT-B-32-quickgelu",
         PRETRAIN="--epochs 1",
         TUNE="--epochs 1 --tokens-out 12",

@@ -124,5 +124,5 @@ def carry_over(earlier: Layout, layout: Layout) -> Plan | None:
     if earlier.prompts.exists():
         copy_file(earlier.prompts, layout.prompts)
     say(f"Going on from {earlier.prompts}. That file, its .json and the illustrated copy and page are no longer used.")
-    plan.article, plan.written = [], []
+    plan.article = []
     return plan
