@@ -13,7 +13,7 @@ test: .venv/installed
 
 .venv/installed: requirements.txt pyproject.toml
 	@$(PYTHON) $(NEW_ENOUGH) || { echo "mindseye needs Python 3.11 or later: name one, as in make PYTHON=python3.12" >&2; exit 1; }
-	@# A .venv stays only if an install into it once finished, and its Python still runs.
-	test -e $@ && .venv/bin/python $(NEW_ENOUGH) || $(PYTHON) -m venv --clear .venv
+	@# A .venv whose install never finished may have the wrong Python. It stays only if that is the one asked for now.
+	test -e $@ || [ "$$(.venv/bin/python -V 2>&1)" = "$$($(PYTHON) -V)" ] || $(PYTHON) -m venv --clear .venv
 	.venv/bin/python -m pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
 	touch $@

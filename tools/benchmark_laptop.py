@@ -95,7 +95,8 @@ def time_illustrate(options: Options, device: torch.device) -> dict[str, float]:
 
     def illustrate(side: str, afresh: bool) -> None:
         runs[side] += afresh
-        command = [checkouts[side] / "illustrate.py", ROOT / "examples/island.md", *flags, f"--out={side}-{runs[side]}"]
+        script, article = str(checkouts[side] / "illustrate.py"), str(ROOT / "examples/island.md")
+        command = [script, article, *flags, f"--out={side}-{runs[side]}"]
         peak = subprocess.run(
             [sys.executable, "-c", MEASURED, sys.executable, *command], check=True, stdout=subprocess.PIPE
         ).stdout

@@ -98,7 +98,7 @@ def switch(runs: Path) -> None:
 
     step_losses = finetune.step_losses
     with tempfile.TemporaryDirectory() as out, mock.patch.object(finetune, "step_losses", watched):
-        inputs = {"features": runs / "train.npy", "mapper": runs / "mapper.pt"}
+        inputs: dict[str, Any] = {"features": runs / "train.npy", "mapper": runs / "mapper.pt"}
         longer: dict[str, Any] = {"epochs": 8, "switch": 2, "rate": 5e-4}
         finetune.main(finetune.Options(runs / "data/train.jsonl", "activitynet", Path(out), **inputs | longer))
     tables = {"At the switch": seen[1], "At the end": cosines(*seen[0])}
