@@ -86,8 +86,6 @@ def llm(source: Source, hardware: Hardware, compact: bool = True) -> Any:
 
 def llm_body(source: Source, hardware: Hardware, compact: bool = True) -> Any:
     """The same without its output layer, for GILL. Of a multimodal model, the part that reads text."""
-    # Where several heads share keys and values, transformers would copy them for each, and autograd keep the copies.
-    os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     body = llm(source, hardware, compact).base_model
     return getattr(body, "language_model", body)
 

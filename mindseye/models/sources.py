@@ -49,6 +49,8 @@ def transformers() -> Any:
     os.environ["USE_HUB_KERNELS"] = "0"  # else training on CUDA downloads compiled code
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else loading .bin weights writes to the hub
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Where several heads share keys and values, it would copy them for each, and autograd would keep the copies.
+    os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     import transformers
 
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
