@@ -176,7 +176,7 @@ def time_photos(options: Options, device: torch.device) -> dict[str, float]:
     clip = Clip(presets.LAPTOP.clip, hardware.choose(options.device, "auto"))
 
     def ours() -> np.ndarray:
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as workers:
+        with ThreadPoolExecutor(photos.THREADS) as workers:
             return stacked([seen.vector for seen in photos.look(clip, paths, workers) if not isinstance(seen, str)])
 
     def same(results: dict[str, Any]) -> None:

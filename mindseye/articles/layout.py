@@ -82,13 +82,19 @@ class Layout:
         suffix = ".md" if self.article.suffix.lower() in PLAIN else self.article.suffix
         return self.article if self.in_place else self.file(f"illustrated{suffix}")
 
+    @property
+    def is_bundle(self) -> bool:
+        """Hugo publishes the files beside such a page with it."""
+        is_index = self.article.stem.partition(".")[0] in ("index", "_index")
+        return self.site is not None and self.site.generator == "Hugo" and is_index
+
     def images(self, given: Path | None) -> Path:
         if given or not self.in_place:
             return given or self.originals
         site, stem = self.site, self.article.stem
         if not site or site.generator == "Obsidian":
             return self.article.with_name(f"{stem}.pictures")
-        if site.generator == "Hugo" and stem.partition(".")[0] in ("index", "_index"):  # a page bundle
+        if self.is_bundle:
             return self.article.parent
         return site.published / ("images" if site.generator == "Hugo" else "assets/images") / stem
 
@@ -106,8 +112,7 @@ class Layout:
         site, folder = self.site, images.resolve()
         if link is not None or not self.in_place or not site or site.generator == "Obsidian":
             return
-        is_bundle = site.generator == "Hugo" and self.article.stem.partition(".")[0] in ("index", "_index")
-        in_bundle = is_bundle and folder.is_relative_to(self.article.parent.resolve())
+        in_bundle = self.is_bundle and folder.is_relative_to(self.article.parent.resolve())
         is_served = folder.is_relative_to(site.published) and not re.search(
             r"(^|/)(_|\.\w)", relative(folder, site.published)
         )

@@ -31,6 +31,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+THREADS = min(8, os.cpu_count() or 1)  # that decode; each may hold 50 megapixels
 SKETCH = 12  # pixels a side of the miniature by which a copy is known
 LONGEST = 768  # pixels, of a picture in retrieve.py's folder: more than any scorer looks at
 
@@ -116,7 +117,7 @@ class Library:
                 say(f"{path}: skipped: {error.strerror}")
         kind: Any = Seen | str
         cache = Cache[str, Seen | str]("photographs", self.store, "", list(by_content), kind, self.batch_size)
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as workers:  # each may hold 50 megapixels
+        with ThreadPoolExecutor(THREADS) as workers:
             for batch in cache.batches():
                 cache.save(batch, look(self.clip, [by_content[content] for content in batch], workers))
 
@@ -159,7 +160,7 @@ def save_found(
                 reduced(photos.paths[i], LONGEST).save(draft, "PNG", compress_level=1)
 
     used = {i for i in chosen if i is not None}
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as workers:
+    with ThreadPoolExecutor(THREADS) as workers:
         list(workers.map(copy, used))
     index = []
     for id, (text, cut), i in zip(stage.row_ids, asked, chosen, strict=True):
