@@ -1,6 +1,5 @@
 """What the scripts share. The scripts themselves lie at the top of the checkout; docs/code.md has a map."""
 
-import sys
 import time
 from pathlib import Path
 
@@ -9,9 +8,3 @@ if not (Path(__file__).parent / "render.py").exists():
     __path__.append(str(Path(__file__).parent.parent))
 
 IMPORTED_AT = time.time_ns()  # a source file saved after this may not be the code that is running
-
-# Every script imports this package before PyTorch, so here is where its --help can be answered quickly.
-if sys.argv and (script := Path(sys.argv[0]).resolve()).suffix == ".py" and str(script.parent) in __path__:
-    from mindseye.stage.help import answer_help
-
-    answer_help(script)

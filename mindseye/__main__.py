@@ -2,10 +2,6 @@
 
 import runpy
 import sys
-from pathlib import Path
-
-import mindseye
-from mindseye.stage.help import answer_help
 
 STAGES = {
     "illustrate": "an article -> an illustrated page",
@@ -29,7 +25,6 @@ def main() -> None:
     if stage in ("_h", "__help"):
         print("usage: mindseye STAGE [--help] ...\n", *(f"  {name:17}{job}" for name, job in STAGES.items()), sep="\n")
     elif stage in STAGES:
-        answer_help(next(path for folder in mindseye.__path__ if (path := Path(folder, f"{stage}.py")).exists()))
         runpy.run_module(f"mindseye.{stage}", run_name="__main__", alter_sys=True)
     else:
         sys.exit(f"{stage}: no such stage; choose from {', '.join(STAGES)}")

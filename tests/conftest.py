@@ -120,6 +120,10 @@ def stored(path):
     return json.loads(Path(path).read_bytes())
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def pictures(folder):
     return {
         row["id"]: np.array(Image.open(Path(folder) / row["file"])).astype(int)

@@ -7,7 +7,7 @@ import tomllib
 from mindseye.__main__ import STAGES
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, run
 
 LAYERS = ["console", "formats", "pocket", "models", "networks", "pages", "stage", "datasets", "articles"]
 
@@ -47,11 +47,11 @@ def test_every_script_is_a_stage_and_ships_inside_the_package():
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_help_shows_a_command_to_paste_and_needs_no_torch(stage):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", ROOT / f"{stage}.py", "--help"], capture_output=True, text=True, check=True
-    )
-    assert f"python {stage}.py" in done.stdout and "--out" in done.stdout and " torch\n" not in done.stderr
+def test_help_shows_a_command_to_paste(stage, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(f"{stage} --help")
+    shown = capsys.readouterr().out
+    assert f"python {stage}.py" in shown and "--out" in shown
 
 
 def test_stages_that_need_no_model_do_not_import_torch():

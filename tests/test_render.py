@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import render
-from mindseye.formats import files
+from mindseye.formats import files, revisions
 from mindseye.formats.rows import row_seed
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU
@@ -54,7 +54,7 @@ def test_only_what_changed_is_drawn_again(draw, model, monkeypatch):
 def test_cut_prompts_are_counted_and_the_revision_is_recorded(draw, model, capsys):
     run(f"{draw} --out p")
     assert "1 prompts cut" in capsys.readouterr().out
-    assert stored("p/record.json")["models"]["renderer"]["revision"] == "files:" + files.folder_digest(model("sd"))
+    assert stored("p/record.json")["models"]["renderer"]["revision"] == revisions.revision(model("sd"))
 
 
 def test_a_nan_picture_is_redrawn_with_the_next_seed(draw, monkeypatch):

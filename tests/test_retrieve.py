@@ -2,13 +2,12 @@ import shutil
 from pathlib import Path
 
 import retrieve
-from mindseye.formats.files import folder_digest
 from mindseye.networks.clip import Clip, pooled
 
 import numpy as np
 import pytest
 import torch
-from conftest import lines, photograph, pictures, real_clip, run, spy, stored, words, write_rows
+from conftest import contents, lines, photograph, pictures, real_clip, run, spy, stored, words, write_rows
 from PIL import Image
 
 
@@ -80,14 +79,14 @@ def test_a_folder_as_people_have_it(find, monkeypatch, capsys):
     for name in ("clip.mov", "0.png.xmp", "._0.png", "broken.jpg"):
         Path("photos", name).write_text("not a picture")
     Path("photos/gone.jpg").symlink_to("nowhere")
-    before = folder_digest(Path("photos"))
+    before = contents("photos")
     write_rows("rows.jsonl", ["A dog."] * 6)
     run(f"{find} --once")
     said = capsys.readouterr().out
     assert said.count("skipped") == 2 and "broken.jpg" in said and "phone.heic" in found()
     assert (
         pictures("p")[str(found().index("turned.JPG") + 1)].shape == (768, 384, 3)
-        and folder_digest(Path("photos")) == before
+        and contents("photos") == before
     )
 
     calls = spy(monkeypatch, Clip, "pixels")

@@ -44,12 +44,6 @@ def file_digest(path: Path) -> str:
     return found
 
 
-def folder_digest(folder: Path) -> str:
-    files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
-    visible = sorted(file for file in files if not any(part.startswith(".") for part in file.parts))
-    return digest([(file.as_posix(), file_digest(folder / file)) for file in visible])
-
-
 def hidden(path: Path, suffix: str) -> Path:
     """Where unfinished work on `path` is kept."""
     path = path.resolve()
@@ -101,8 +95,9 @@ def write_lines(path: Path, objects: Iterable[dict[str, Any]]) -> None:
 
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """One run to an output. The system frees the lock when its holder dies."""
-    lock = FileLock(cache_folder() / "locks" / digest(out.resolve(), rank()), blocking=False)
+    """One run to an output. The lock lies beside it, and the system frees it when its holder dies."""
+    path = hidden(out, f"lock{rank() or ''}")
+    lock = FileLock(path, blocking=False)
     try:
         lock.acquire()
     except Timeout:
@@ -110,4 +105,6 @@ def locked(out: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        with suppress(OSError):  # Windows cannot delete an open file
+            path.unlink()
         lock.release()

@@ -57,10 +57,8 @@ def read_folder(folder: Path) -> tuple[records.Pictured, list[Entry]]:
     return record, index
 
 
-def picture_files(folder: Path) -> list[Path]:
-    """At any depth. Videos and sidecars are passed over, and so are hidden files, thumbnails and our own outputs."""
-    if not folder.is_dir():
-        raise Refusal(f"{folder}: no such folder")
+def visible_files(folder: Path) -> list[Path]:
+    """At any depth, and behind links. Hidden files, thumbnails and our own folders of pictures are passed over."""
     found, visited = list[Path](), set[str]()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -70,7 +68,14 @@ def picture_files(folder: Path) -> list[Path]:
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "@eaDir", "__MACOSX")))
         found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
-    return [path for path in found if path.suffix.lower() in SUFFIXES]
+    return found
+
+
+def picture_files(folder: Path) -> list[Path]:
+    """Videos and sidecars are passed over."""
+    if not folder.is_dir():
+        raise Refusal(f"{folder}: no such folder")
+    return [path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES]
 
 
 def named_by_id(folder: Path, ids: list[str]) -> dict[str, Path]:

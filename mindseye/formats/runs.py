@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mindseye.console import Refusal, say
-from mindseye.formats import records
+from mindseye.formats import records, revisions
 from mindseye.formats.scores import Scores, read_scores
 
 
@@ -51,15 +51,20 @@ def must_compare(runs: list[ScoreFile]) -> None:
     """One table is for one set of rows and one set of scorers."""
     first = runs[0]
     tested = first.texts.keys() | first.scores.left_out.keys()
-    scorers: dict[str, tuple[Any, Path]] = {}
+    scorers: dict[str, tuple[records.Model, Path]] = {}  # the first of each, and the file that has it
+    settings: dict[str, tuple[Any, Path]] = {}
     for run in runs:
         for id, text in run.texts.items():
             if first.texts.get(id, text) != text or (id not in tested and run.scores.kind == "texts"):
                 raise Refusal(f"{run.path}: scored on other rows than {first.path}; the first is id {id!r}")
-        settings = {name: run.scores.settings[name] for name in run.scores.scores if name in run.scores.settings}
-        for role, scorer in [*run.scores.scorers.items(), *((f"{name} setting", s) for name, s in settings.items())]:
-            if scorers.setdefault(role, (scorer, run.path))[0] != scorer:
-                raise Refusal(f"{run.path}: scored with another {role} than {scorers[role][1]}")
+        for role, scorer in run.scores.scorers.items():
+            earlier, path = scorers.setdefault(role, (scorer, run.path))
+            if not revisions.same(earlier, scorer):
+                raise Refusal(f"{run.path}: scored with another {role} than {path}")
+        for name in run.scores.scores.keys() & run.scores.settings.keys():
+            setting, path = settings.setdefault(name, (run.scores.settings[name], run.path))
+            if setting != run.scores.settings[name]:
+                raise Refusal(f"{run.path}: scored with another {name} setting than {path}")
 
 
 def grouped(runs: list[ScoreFile]) -> list[Group]:

@@ -11,7 +11,8 @@ from typing import Any
 
 from mindseye import pocket
 from mindseye.console import Refusal, causes, out_of_memory, say
-from mindseye.formats.files import cache_folder, file_digest, folder_digest, require_room
+from mindseye.formats import revisions
+from mindseye.formats.files import cache_folder, require_room
 from mindseye.formats.records import Model
 
 WORTH_ANNOUNCING = 10**9  # bytes of a download
@@ -110,10 +111,9 @@ def find(name: str | Path | Source, flag: str = "the call", marker: str = "confi
         if name.startswith("pocket:"):
             folder = pocket.FOLDER / name.removeprefix("pocket:")
             next(folder.iterdir())
-            return Source(name, flag, "files:" + folder_digest(folder))
+            return Source(name, flag, revisions.revision(folder))
         if (path := Path(name).expanduser()).exists():
-            files = folder_digest(path) if path.is_dir() else file_digest(path)
-            return Source(str(path.resolve()), flag, "files:" + files)
+            return Source(str(path.resolve()), flag, revisions.revision(path))
         if path.is_absolute() or name.startswith("."):
             raise FileNotFoundError("no such folder")
         revision = Path(hub().hf_hub_download(name, marker)).parent.name
@@ -166,6 +166,6 @@ def find_for(role: str, name: str) -> Source:
 def must_match(path: Path, role: str, made_with: Model, given: Model) -> None:
     """Refuse a file made with another model, even of equal width. A hub model may have moved on by a commit."""
     on_hub = not given.revision.startswith("files:")
-    if made_with.revision != given.revision and not (on_hub and made_with.name == given.name):
+    if not revisions.same(made_with, given) and not (on_hub and made_with.name == given.name):
         other = given.name if given.name != made_with.name else "what that name holds now"
         raise Refusal(f"{path}: made with the {role} {made_with.name}, not with {other}")
