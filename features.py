@@ -10,22 +10,25 @@ Reads a folder of pictures, or rows that have an image (or, with --captions, a r
 a row. A row without a readable picture keeps its line, as zeros; the record names it, and later stages leave it out.
 """
 
-import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mindseye.console import Batches
 from mindseye.formats.pictures import Unreadable, open_picture
+from mindseye.formats.records import Encoded
+from mindseye.models.hardware import Hardware
+from mindseye.models.sources import Source
 from mindseye.networks.clip import Clip
-from mindseye.networks.gill import TextEncoder
+from mindseye.networks.text_encoder import TextEncoder
 from mindseye.stage import cli
 from mindseye.stage.array import ArrayFile, pictures_of
-from mindseye.stage.options import BatchSize, Device, ModelName, Natural, PresetName, Speed
+from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Natural, PresetName, Speed
 from mindseye.stage.stage import Stage, staged
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from tyro.conf import Positional
 
@@ -50,6 +53,7 @@ class Options:
     """Threads that decode pictures. Default: one a core."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+    keep: Keep = False
 
 
 def encode_pictures(clip: Clip, pictures: list[Path | str], workers: ThreadPoolExecutor) -> list[np.ndarray | str]:
@@ -68,20 +72,28 @@ def encode_pictures(clip: Clip, pictures: list[Path | str], workers: ThreadPoolE
     return [one if isinstance(one, str) else next(v) for one in decoded]
 
 
+def vectors(batches: Batches[Path | str], source: Source, hardware: Hardware) -> Iterator[list[np.ndarray | str]]:
+    clip = Clip(source, hardware)
+    with ThreadPoolExecutor(hardware.threads) as workers:
+        for pictures in batches:
+            yield encode_pictures(clip, pictures, workers)
+
+
+def states(batches: Batches[str], source: Source, hardware: Hardware) -> Iterator[list[np.ndarray]]:
+    """A state for every position, padding too: the renderer attends to all 77. Even in float16, WIT takes 42 GB."""
+    encoder = TextEncoder(source, hardware.device)
+    for captions in batches:
+        yield list(encoder(captions).half().numpy())  # (captions, 77, 768) for Stable Diffusion 1.5
+
+
 def for_inlg(options: Options, stage: Stage) -> None:
-    pictures, folder = pictures_of(stage, options.source)
+    pictures, record = pictures_of(stage, options.source)
     preset = stage.preset(options.models)
     source = stage.model("clip", options.clip or preset.clip)
     hardware = stage.hardware(options.device)
-    if stage.up_to_date():
-        return
-    clip = Clip(source, hardware)
-    any_line = clip.pictures([Image.new("RGB", (64, 64))])[0].numpy()
-    array = ArrayFile(stage, pictures, source, code=for_inlg, line=any_line)
-    with ThreadPoolExecutor(options.workers or os.cpu_count()) as workers:
-        for batch in array.batches(options.batch_size):
-            array.save(encode_pictures(clip, batch, workers))
-    array.finish("pictures", folder=folder)
+    if not stage.up_to_date():
+        hardware = replace(hardware, threads=options.workers or hardware.threads)
+        ArrayFile(stage, pictures, source).fill(vectors, hardware, options.batch_size, record)
 
 
 def for_gill(options: Options, stage: Stage) -> None:
@@ -89,14 +101,9 @@ def for_gill(options: Options, stage: Stage) -> None:
     preset = stage.preset(options.models)
     source = stage.model("renderer", options.renderer or preset.renderer)
     hardware = stage.hardware(options.device)
-    if stage.up_to_date():
-        return
-    encoder = TextEncoder(source, hardware.device)
-    # A state for every position, padding included: the renderer attends to all 77. Even in float16, WIT takes 42 GB.
-    array = ArrayFile(stage, captions, source, code=for_gill, line=np.zeros(encoder.shape, np.float16))
-    for batch in array.batches(options.batch_size):
-        array.save(list(encoder(batch).numpy()))  # (captions, 77, 768) for Stable Diffusion 1.5
-    array.finish("captions", text_encoder=encoder.fingerprint())
+    if not stage.up_to_date():
+        record = Encoded(kind="captions", text_encoder=TextEncoder(source).fingerprint())
+        ArrayFile(stage, captions, source).fill(states, hardware, options.batch_size, record)
 
 
 @staged(writes="file")

@@ -15,21 +15,19 @@ Reads rows with references, their features, and a pretrained mapper. Without --f
 baseline. Writes a folder that transformers opens, with the mapper and projection in visual.pt.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from mindseye.console import Refusal, say
+from mindseye.console import Refusal
 from mindseye.formats.arrays import Features
-from mindseye.formats.records import Finetuned, Pretrained, Run
 from mindseye.models.hardware import Hardware
-from mindseye.models.presets import Preset, Schedule
-from mindseye.models.sources import must_match
 from mindseye.networks.inlg import Example, Visual, Writer
-from mindseye.networks.tasks import TASKS, Task, TaskName
+from mindseye.networks.tasks import Task, TaskName
 from mindseye.stage import cli
 from mindseye.stage.options import (
     Count,
     Device,
+    Keep,
     Memory,
     ModelName,
     Natural,
@@ -39,11 +37,10 @@ from mindseye.stage.options import (
     PresetName,
     Seed,
     Speed,
-    given,
 )  # fmt: skip
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.steps import Step, Steps
-from mindseye.stage.writing import with_source
+from mindseye.stage.steps import Steps
+from mindseye.stage.tuning import Tuning
 
 import torch
 import torch.nn.functional as F
@@ -93,6 +90,7 @@ class Options:
     """auto is CUDA, else MPS, else the CPU."""
     precision: Precision = "auto"
     """auto is mixed precision where the hardware gains from it."""
+    keep: Keep = False
 
     def __post_init__(self) -> None:
         if not self.features and (self.mapper or self.shuffle_pictures or self.contrastive or self.switch):
@@ -121,22 +119,8 @@ def step_losses(writer: nn.Module, batch: list[Example], v: Tensor | None, switc
     return losses
 
 
-def learning_rate(step: Step, peak: float) -> float:
-    """Up in a straight line, so that the first noisy gradients do the pretrained LM no harm; then down in one to 0."""
-    if step.number < step.warmup:
-        return peak * (step.number + 1) / step.warmup
-    return peak * (step.total - step.number) / (step.total - step.warmup)
-
-
 def train(
-    writer: Writer,
-    features: Features | None,
-    examples: list[Example],
-    task: Task,
-    schedule: Schedule,
-    hardware: Hardware,
-    steps: Steps,
-    save_every: float,
+    writer: Writer, features: Features | None, examples: list[Example], task: Task, hardware: Hardware, steps: Steps
 ) -> None:
     writer.to(hardware.device).train()
     optimiser = torch.optim.AdamW(writer.parameters(), weight_decay=0.01, fused=True)  # the LM and the mapper learn
@@ -144,7 +128,7 @@ def train(
     model, optimiser = accelerator.prepare(writer, optimiser)  # `model` is the writer, in mixed precision
     loss_weights = {"contrastive": task.contrastive}  # lambda; any other loss has weight 1
 
-    for step in steps.resumable(optimiser, save_every):
+    for step in steps.resumable(optimiser):
         batch = [examples[i] for i in step.examples]
         v = None
         if features:
@@ -156,29 +140,10 @@ def train(
         accelerator.backward(total)
 
         accelerator.clip_grad_norm_(writer.parameters(), 1.0)  # one odd batch cannot throw the weights far
-        optimiser.param_groups[0]["lr"] = learning_rate(step, schedule.rate)
+        optimiser.param_groups[0]["lr"] = step.rate  # it rises and then falls: mindseye/models/schedules.py
         optimiser.step()
         optimiser.zero_grad()
         steps.log(**losses)
-
-
-def recipe(options: Options, preset: Preset) -> tuple[Task, Schedule]:
-    """The task's settings and the preset's schedule, with whatever the flags change."""
-    task = TASKS[options.task]
-    warmup = given(options.warmup, min(preset.finetune.warmup, task.warmup))
-    schedule = preset.finetune.with_flags(
-        epochs=options.epochs, batch_size=options.batch_size, rate=options.rate, warmup=warmup
-    )
-    contrastive = given(options.contrastive, task.contrastive) if options.features else 0
-
-    # The paper counts N out of 20 epochs. A shorter run switches at the same share, and by its last epoch.
-    last_epoch = schedule.epochs - 1
-    switch = given(options.switch, min(round(task.switch / 20 * schedule.epochs), last_epoch))
-    if contrastive and switch > last_epoch:
-        raise Refusal(f"--switch {switch}: the last epoch is {last_epoch}; --contrastive 0 turns that loss off")
-
-    tokens_in, tokens_out = options.tokens_in or task.tokens_in, options.tokens_out or task.tokens_out
-    return replace(task, contrastive=contrastive, switch=switch, tokens_in=tokens_in, tokens_out=tokens_out), schedule
 
 
 def first_visual(clip_width: int, width: int, layers: int, mapper: Path | None, task: Task) -> Visual:
@@ -192,49 +157,22 @@ def first_visual(clip_width: int, width: int, layers: int, mapper: Path | None, 
     return visual
 
 
-def run_name(options: Options, task: Task) -> str:
-    if not options.features:
-        return "text only"
-    if options.shuffle_pictures:
-        return "shuffled pictures"
-    return "prefix + contrastive" if task.contrastive else "prefix only"
-
-
 @staged(writes="folder")
 def main(options: Options, stage: Stage) -> None:
-    rows = stage.rows(options.rows, need=["text", "references"])
-    pretrained = stage.record(options.mapper, Pretrained) if options.mapper else None
-    features = stage.features(options.features, rows, options.rows) if options.features else None
-    clip = features.record.models if features else {}
-    preset = stage.preset(options.models)
-    task, schedule = recipe(options, preset)
-    lm = stage.model("lm", options.lm or (preset.bart if task.bart else preset.gpt2))
-    if options.mapper and pretrained:  # a mapper speaks from one CLIP to one LM
-        must_match(options.mapper, "LM", pretrained.models["lm"], lm.noted)
-        must_match(options.mapper, "CLIP", pretrained.models["clip"], clip["clip"])
-    hardware = stage.hardware(options.device, options.precision)
+    tuning = Tuning(stage, options)  # the inputs, and the settings with their defaults filled in
     if stage.up_to_date():
         return
 
-    writer = Writer(lm)
+    writer, features, task = Writer(tuning.lm), tuning.features, tuning.task
     torch.manual_seed(options.seed)
     if features:
-        rows = features.rows  # a row without a picture is left out
-        writer.visual = first_visual(features.width, writer.width, preset.mapper_layers, options.mapper, task)
+        writer.visual = first_visual(features.width, writer.width, tuning.mapper_layers, options.mapper, task)
         if options.shuffle_pictures:  # the control has the same weights, and the wrong pictures
             features = features.shuffled()
-    examples = writer.examples(rows, task.tokens_in, task.tokens_out)
-    steps = Steps(stage, schedule, len(examples), options.seed)
-    train(writer, features, examples, task, schedule, hardware, steps, options.save_every)
-
-    name, switch = run_name(options, task), task.switch if task.contrastive else None
-    run = Run(name=name, seed=options.seed, group=stage.experiment, curves=steps.curves(), switch=switch)
-    record = Finetuned(
-        task=options.task, contrastive=task.contrastive, switch=task.switch, shuffled=options.shuffle_pictures,
-        tokens_in=task.tokens_in, tokens_out=task.tokens_out, models=clip, run=with_source(run, features),
-    )  # fmt: skip
-    stage.save(record, writer.save)
-    say(f"{options.out}: {name}, {len(examples)} examples, {steps.total} steps")
+    examples = writer.examples(tuning.rows, task.tokens_in, task.tokens_out)
+    steps = Steps(stage, tuning.schedule, len(examples), options.seed, options.save_every)
+    train(writer, features, examples, task, tuning.hardware, steps)
+    tuning.save(writer, steps)
 
 
 if __name__ == "__main__":

@@ -13,22 +13,24 @@ Reads rows, a folder from finetune.py, and the rows' features if the model takes
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from mindseye.console import Refusal, say
+from mindseye.console import Batches, Refusal, say
 from mindseye.formats.files import write_lines
 from mindseye.formats.records import Finetuned
 from mindseye.formats.rows import Row, row_seed
 from mindseye.formats.sentences import FULL_STOP
+from mindseye.models.hardware import Hardware
+from mindseye.models.sources import Source
 from mindseye.networks.inlg import Decoder, Visual, Writer
 from mindseye.networks.tasks import TASKS, Task
 from mindseye.stage import cli
-from mindseye.stage.options import BatchSize, Count, Device, Fraction, Seed
+from mindseye.stage.options import BatchSize, Count, Device, Fraction, Keep, Seed
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.writing import features_for, generated_record
+from mindseye.stage.writing import features_for, generated_record, source_of
 
 import numpy as np
 import torch
@@ -58,6 +60,7 @@ class Options:
     """Texts in the making at a time; each beam is one."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+    keep: Keep = False
 
     def __post_init__(self) -> None:
         if self.beams and self.beams > 1 and (self.decoding not in (None, "beam") or self.top_p):
@@ -159,27 +162,48 @@ def stop_rule(tokenizer: Any, full_stops: int | None, limit: int) -> Ended:
     return ended
 
 
-def decoding_of(options: Options, task: Task) -> str:
-    if options.decoding:
-        return options.decoding
-    if options.top_p:
-        return "nucleus"
-    return "beam" if (options.beams or task.beams) > 1 else "greedy"
+@dataclass(frozen=True)
+class Decoding:
+    name: str
+    beams: int = 1
+    top_p: float = 1.0
+    seed: int = 0
+
+
+def decoding_of(options: Options, task: Task) -> Decoding:
+    if options.decoding == "nucleus" or options.top_p:
+        return Decoding("nucleus", top_p=options.top_p or 0.9, seed=options.seed)
+    if options.decoding == "beam" or (not options.decoding and (options.beams or task.beams) > 1):
+        return Decoding("beam", beams=options.beams or 10)
+    return Decoding("greedy")
 
 
 @torch.inference_mode()
-def write(writer: Writer, rows: list[Row], v: Tensor | None, task: Task, options: Options) -> list[str]:
+def write(writer: Writer, rows: list[Row], v: Tensor | None, task: Task, decoding: Decoding) -> list[str]:
     decoder = Decoder(writer, writer.contexts(rows, task.tokens_in), v)  # it has read [c ; x]
     ended = stop_rule(writer.tokenizer, task.full_stops, task.tokens_out)
-    match decoding_of(options, task):
+    match decoding.name:
         case "greedy":
             texts = decode(decoder, greedy, ended)
         case "nucleus":
-            generators = [torch.Generator().manual_seed(row_seed(options.seed, row.id)) for row in rows]
-            texts = decode(decoder, functools.partial(nucleus, options.top_p or 0.9, generators), ended)
+            generators = [torch.Generator().manual_seed(row_seed(decoding.seed, row.id)) for row in rows]
+            texts = decode(decoder, functools.partial(nucleus, decoding.top_p, generators), ended)
         case _:
-            texts = beam_search(decoder, options.beams or 10, ended)
+            texts = beam_search(decoder, decoding.beams, ended)
     return [text_of(writer.tokenizer, tokens, task.full_stops)[0] for tokens in texts]
+
+
+def texts(
+    batches: Batches[tuple[Row, np.ndarray | None]], model: Source, task: Task, decoding: Decoding, hardware: Hardware
+) -> Iterator[list[str]]:
+    """An item is a row and its picture's features, if the model takes any."""
+    writer, device = Writer(model, hardware.device), hardware.device
+    for batch in batches:
+        pictures = [v for _, v in batch if v is not None]
+        if pictures and not writer.visual:
+            writer.visual = Visual.read(Path(model.name, "visual.pt")).to(device)
+        v = torch.tensor(np.vstack(pictures), device=device) if pictures else None  # (rows, clip_width)
+        yield write(writer, [row for row, _ in batch], v, task, decoding)
 
 
 @staged(writes="file")
@@ -187,32 +211,28 @@ def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=["text"])
     trained = stage.record(options.model, Finetuned)
     features = features_for(stage, trained, options.model, options.features, rows, options.rows)
-    device = stage.hardware(options.device).device
-
+    hardware = stage.hardware(options.device)
     task = TASKS[trained.task]
     task = replace(
         task, tokens_in=trained.tokens_in or task.tokens_in, tokens_out=trained.tokens_out or task.tokens_out
     )
     decoding = decoding_of(options, task)
-    rows_at_a_time = max(1, options.batch_size // (options.beams or 10)) if decoding == "beam" else options.batch_size
+    stage.resolved(decoding=decoding.name, beams=decoding.beams, top_p=decoding.top_p)
+    if stage.up_to_date(", 0 written now"):
+        return
+
     if features and trained.shuffled:  # the control is tested as it was trained
         features = features.shuffled()
     rows = features.rows if features else rows
-    items = [(row, features[[i]] if features else None) for i, row in enumerate(rows)]
+    items = [(Row(row.id, row.text), features[[i]] if features else None) for i, row in enumerate(rows)]
+    model, at_a_time = source_of(options.model, trained), max(1, options.batch_size // decoding.beams)
+    written = stage.each(
+        texts, items, model, task, decoding, hardware, batch_size=at_a_time, length=lambda item: len(item[0].text)
+    )
 
-    uses = [[options.model / name for name in trained.files], task]
-    texts = stage.cache("written", items, str, main, uses, rows_at_a_time, length=lambda item: len(item[0].text))
-    if texts.todo:
-        writer = Writer(str(options.model.resolve()), device)
-        if features:
-            writer.visual = Visual.read(options.model / "visual.pt").to(device)
-        for batch in texts.batches():
-            v = torch.tensor(np.vstack([v for _, v in batch if v is not None]), device=device) if features else None
-            texts.save(batch, write(writer, [row for row, _ in batch], v, task, options))
-
-    lines = [{"id": row.id, "text": text} for row, text in zip(rows, texts.results(), strict=True)]
+    lines = [{"id": row.id, "text": text} for row, text in zip(rows, written, strict=True)]
     stage.save(generated_record(stage, trained, features), lambda draft: write_lines(draft, lines))
-    say(f"{options.out}: {len(rows)} texts, {texts.missing} written now ({decoding})")
+    say(f"{options.out}: {len(rows)} texts, {stage.cache.done_now} written now ({decoding.name})")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ Reads Markdown or plain text. Writes beside it, or in --out:
     STEM.prompts.txt        the settings, and what each picture shows: edit it and run the same command
 
 With --in-place the picture lines go into the article itself, and the working files into a folder named .mindseye.
-All flags but --out, --no-draw, --batch-size and --device are remembered, so the next run needs none of them.
+All flags but --out, --no-draw, --batch-size, --device and --keep are remembered, so the next run needs none of them.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,17 @@ from mindseye.articles.layout import layout_of
 from mindseye.console import say
 from mindseye.formats.files import locked
 from mindseye.stage import cli
-from mindseye.stage.options import BatchSize, Count, Device, Natural, NonNegative, Precision, PresetName, check_ranges
+from mindseye.stage.options import (
+    BatchSize,
+    Count,
+    Device,
+    Keep,
+    Natural,
+    NonNegative,
+    Precision,
+    PresetName,
+    check_ranges,
+)  # fmt: skip
 
 from tyro.conf import Positional
 
@@ -77,6 +87,7 @@ class Options:
     """Pictures at a time. Default: 2 for laptop, 4 for paper, 8 for pocket; 32 photographs."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+    keep: Keep = False
 
 
 def main(options: Options) -> None:

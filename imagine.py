@@ -19,7 +19,7 @@ from mindseye.formats.folders import Entry, read_index
 from mindseye.formats.rows import read_rows
 from mindseye.pages import contact_sheet
 from mindseye.stage import cli
-from mindseye.stage.options import Device, ModelName, Seed, check_ranges
+from mindseye.stage.options import Device, Keep, ModelName, Seed, check_ranges
 
 from tyro.conf import Positional
 
@@ -40,6 +40,7 @@ class Options:
     """Another seed imagines another picture."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+    keep: Keep = False
 
 
 def main(options: Options) -> None:
@@ -49,6 +50,8 @@ def main(options: Options) -> None:
     trained, out = records.read(options.model, records.Finetuned), options.out
     if "clip" in trained.models and trained.run.retrieved and not (options.photos or options.renderer):
         raise Refusal(f"{options.model}: trained on retrieved photographs; give --photos, or a --renderer")
+    if trained.models.get("clip") == records.UNKNOWN:
+        raise Refusal(f"{options.model}: trained on an array of your own, so no encoder here can make its features")
     records.claim(out, "imagine", folder=True)
     out.mkdir(parents=True, exist_ok=True)
     records.write(out, records.Record(stage="imagine", complete=True))
@@ -56,7 +59,8 @@ def main(options: Options) -> None:
     write_lines(rows, [{"text": options.sentence}])
 
     def run(script: str, source: Path, *flags: str) -> None:
-        cli.run_script(script, [str(source.absolute()), *flags, f"--device={options.device}"])
+        keep = "--keep" if options.keep else "--no-keep"
+        cli.run_script(script, [str(source.absolute()), *flags, f"--device={options.device}", keep])
 
     shown, with_picture = Entry("1", "", None, status="this model reads text only"), []
     if "clip" in trained.models:

@@ -18,20 +18,22 @@ Reads texts or a folder of pictures, and their rows. Writes the scores, each row
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import TypeVar
 
+from mindseye.console import Batches
 from mindseye.formats.arrays import stacked
 from mindseye.formats.pictures import open_picture
-from mindseye.models.hardware import Hardware, release
+from mindseye.models.hardware import Hardware
 from mindseye.networks import corpus_scores
 from mindseye.networks.clip import Clip
-from mindseye.networks.scorers import AlexNet, BertScoreEncoder, Captioner, SentenceEncoder, Tokens, bertscore_settings
+from mindseye.networks.encoders import SentenceEncoder, Tokens
+from mindseye.networks.scorers import AlexNet, BertScoreEncoder, Captioner, Scorer, bertscore_settings
 from mindseye.stage import cli
-from mindseye.stage.options import BatchSize, Count, Device, ModelName, PresetName
+from mindseye.stage.options import BatchSize, Count, Device, Keep, ModelName, PresetName
 from mindseye.stage.scoring import Pairs, PicturePairs, Score, TextPairs, mean
 from mindseye.stage.stage import Stage, staged
 
@@ -75,6 +77,7 @@ class Options:
     """Texts or pictures at a time."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+    keep: Keep = False
 
 
 T = TypeVar("T")
@@ -161,38 +164,67 @@ def lpips(drawn: list[Tensor], real: list[Tensor], weights: list[Tensor]) -> Ten
     return torch.stack(distances).sum(0)  # (pictures)
 
 
-# ---- Of all rows. One model is in memory at a time.
+# ---- Each model's work, a batch at a time. One model is in memory at a time.
+
+Compared = tuple[str, list[str], list[str]]  # a text, its references, and an unrelated row's
 
 
-def by_encoder(
-    role: str, texts: list[str], references: list[list[str]], pairs: Pairs, hardware: Hardware, options: Options
-) -> Score:
-    """BERTScore or S-BERT, of each text against the best of its references."""
-    source, is_sbert = pairs.scorers[role], role == "sbert"
-    layer, baseline = (None, 0.0) if is_sbert else bertscore_settings(source, options.bertscore_layer)
-    compare = sbert_cosine if is_sbert else bertscore_f1
-    items = list(zip(texts, references, shuffled(references), strict=True))
-    values = pairs.stage.cache(role, items, tuple[float, float], by_encoder, [source], 8 * options.batch_size)
-    if values.todo:
-        device = hardware.device
-        encoder = SentenceEncoder(source, device) if is_sbert else BertScoreEncoder(source, device, layer)
-        for batch in values.batches():
-            needed = [one for text, own, unrelated in batch for one in (text, *own, *unrelated)]
-            tokens = dict(zip(needed, encoder(needed, options.batch_size), strict=True))
-            for text, own, unrelated in batch:
-                score = max(compare(tokens[text], tokens[reference]) for reference in own)
-                floor = max(compare(tokens[text], tokens[reference]) for reference in unrelated)
-                values.save([(text, own, unrelated)], [(score, floor)])
+def comparisons(batches: Batches[Compared], scorer: Scorer, layer: int | None) -> Iterator[list[tuple[float, float]]]:
+    """BERTScore at that layer, or S-BERT without one: against the best of each list of references."""
+    source, device = scorer.source, scorer.device
+    encoder = BertScoreEncoder(source, device, layer) if layer else SentenceEncoder(source, device)
+    compare = bertscore_f1 if layer else sbert_cosine
+    for batch in batches:
+        needed = [one for text, own, unrelated in batch for one in (text, *own, *unrelated)]
+        tokens = dict(zip(needed, encoder(needed, scorer.batch_size), strict=True))
+        values = []
+        for text, own, unrelated in batch:
+            score = max(compare(tokens[text], tokens[reference]) for reference in own)
+            floor = max(compare(tokens[text], tokens[reference]) for reference in unrelated)
+            values.append((score, floor))
+        yield values
 
+
+def vectors(batches: Batches[Path], scorer: Scorer) -> Iterator[list[bytes]]:
+    clip = Clip(scorer.source, Hardware(scorer.device))
+    for paths in batches:
+        yield [v.numpy().tobytes() for v in clip.pictures([open_picture(path) for path in paths])]
+
+
+def distances(batches: Batches[tuple[Path, Path, Path]], scorer: Scorer) -> Iterator[list[tuple[float, float]]]:
+    alexnet = AlexNet(scorer.source, scorer.device)
+    for batch in batches:
+        drawn, real, unrelated = alexnet.of_files(*zip(*batch, strict=True))
+        own, floor = lpips(drawn, real, alexnet.weights), lpips(drawn, unrelated, alexnet.weights)
+        yield list(zip(own.tolist(), floor.tolist(), strict=True))
+
+
+def captions(batches: Batches[Path], scorer: Scorer) -> Iterator[list[str]]:
+    """A caption keeps what a picture shows and drops how it looks."""
+    captioner = Captioner(scorer.source, scorer.device)
+    for paths in batches:
+        yield captioner([open_picture(path) for path in paths])
+
+
+# ---- Of all rows
+
+
+def by_encoder(role: str, texts: list[str], references: list[list[str]], pairs: Pairs) -> Score:
+    """`role` is bertscore or sbert."""
+    scorer = pairs.scorers[role]
+    layer, baseline = (
+        (None, 0.0) if role == "sbert" else bertscore_settings(scorer.source, pairs.options.bertscore_layer)
+    )
     if pairs.kind == "pictures":  # iNLG rescales BERTScore so that unrelated sentences get 0; Mitra et al. do not
         baseline = 0.0
-    each, floors = (
-        ([(value - baseline) / (1 - baseline) for value in side]) for side in zip(*values.results(), strict=True)
-    )
+    items = list(zip(texts, references, shuffled(references), strict=True))
+    values = pairs.stage.each(comparisons, items, scorer, layer, batch_size=8 * scorer.batch_size)
+    each = [(score - baseline) / (1 - baseline) for score, _ in values]
+    floors = [(floor - baseline) / (1 - baseline) for _, floor in values]
     return Score(each, floor=mean(floors), settings={"layer": layer, "baseline": baseline} if layer else {})
 
 
-def score_text(name: str, pairs: TextPairs, hardware: Hardware, options: Options) -> Score:
+def score_text(name: str, pairs: TextPairs) -> Score:
     texts, references = pairs.texts, [row.references for row in pairs.rows]
     human = [own[0] for own in references if own]
     if metric := OF_A_TEXT.get(name):
@@ -206,9 +238,10 @@ def score_text(name: str, pairs: TextPairs, hardware: Hardware, options: Options
         by_people = mean([coverage(row.references[0], row.text) for row in pairs.rows if row.references])
         return Score([*map(coverage, texts, concepts)], floor=floor, human=by_people)
     if name == "bertscore":
-        return by_encoder("bertscore", texts, references, pairs, hardware, options)
+        return by_encoder("bertscore", texts, references, pairs)
     if name == "mauve":
-        return Score(overall=corpus_scores.mauve(pairs.scorers["mauve"], hardware.device, human, texts))
+        gpt2 = pairs.scorers["mauve"]
+        return Score(overall=corpus_scores.mauve(gpt2.source, gpt2.device, human, texts))
 
     own, unrelated = corpus_scores.tokenised(texts, references), corpus_scores.tokenised(texts, shuffled(references))
     if name == "meteor":
@@ -220,97 +253,48 @@ def score_text(name: str, pairs: TextPairs, hardware: Hardware, options: Options
     return Score(each, overall, floor=scorer(unrelated)[0], columns=dict(counts))
 
 
-def clip_sim(pairs: PicturePairs, hardware: Hardware, options: Options) -> Score:
-    source, paths = pairs.scorers["clip"], pairs.drawn + pairs.real
-    # for_neighbours: the next method's run finds the real pictures done.
-    vectors = pairs.stage.cache("clip", paths, bytes, clip_sim, [source], options.batch_size, for_neighbours=True)
-    if vectors.todo:
-        clip = Clip(source, hardware)
-        for batch in vectors.batches():
-            vectors.save(batch, [v.numpy().tobytes() for v in clip.pictures([open_picture(path) for path in batch])])
-
-    drawn, real = vectors.results()[: len(pairs.drawn)], vectors.results()[len(pairs.drawn) :]
-    cosines = (stacked(drawn) * stacked(real)).sum(1)  # (rows); the vectors have length 1
-    unrelated = (stacked(drawn) * stacked(shuffled(real))).sum(1)
-    return Score(cosines.tolist(), floor=float(unrelated.mean()))
+def of_both(work: Callable[..., Iterator[list[T]]], role: str, pairs: PicturePairs) -> tuple[list[T], list[T]]:
+    """Of the drawn pictures, and of the real ones. `shared` lets the next method's run find the real ones done."""
+    scorer = pairs.scorers[role]
+    results = pairs.stage.shared.each(work, pairs.drawn + pairs.real, scorer, batch_size=scorer.batch_size)
+    return results[: len(pairs.drawn)], results[len(pairs.drawn) :]
 
 
-def lpips_distance(pairs: PicturePairs, hardware: Hardware, options: Options) -> Score:
-    source, items = pairs.scorers["lpips"], list(zip(pairs.drawn, pairs.real, shuffled(pairs.real), strict=True))
-    values = pairs.stage.cache("lpips", items, tuple[float, float], lpips_distance, [source], options.batch_size)
-    if values.todo:
-        alexnet = AlexNet(source, hardware.device)
-        for batch in values.batches():
-            drawn, real, unrelated = alexnet.of_files(*zip(*batch, strict=True))
-            own, floor = lpips(drawn, real, alexnet.weights), lpips(drawn, unrelated, alexnet.weights)
-            values.save(batch, list(zip(own.tolist(), floor.tolist(), strict=True)))
-    each, floors = zip(*values.results(), strict=True)
-    return Score(each, floor=mean(floors), settings={"pixels": 256})
+def score_pictures(name: str, pairs: PicturePairs) -> Score:
+    if name == "clip_sim":
+        drawn, real = of_both(vectors, "clip", pairs)
+        cosines = (stacked(drawn) * stacked(real)).sum(1)  # (rows); the vectors have length 1
+        unrelated = (stacked(drawn) * stacked(shuffled(real))).sum(1)
+        return Score(cosines.tolist(), floor=float(unrelated.mean()))
+    if name == "lpips":
+        alexnet, items = pairs.scorers["lpips"], list(zip(pairs.drawn, pairs.real, shuffled(pairs.real), strict=True))
+        each, floors = zip(*pairs.stage.each(distances, items, alexnet, batch_size=alexnet.batch_size), strict=True)
+        return Score(each, floor=mean(floors), settings={"pixels": 256})
 
-
-def captions(pairs: PicturePairs, hardware: Hardware, options: Options) -> tuple[list[str], list[str]]:
-    """Of the drawn pictures, and of the real ones. A caption keeps what a picture shows and drops how it looks."""
-    source, paths = pairs.scorers["captioner"], pairs.drawn + pairs.real
-    said = pairs.stage.cache("captions", paths, str, captions, [source], options.batch_size, for_neighbours=True)
-    if said.todo:
-        captioner = Captioner(source, hardware.device)
-        for batch in said.batches():
-            said.save(batch, captioner([open_picture(path) for path in batch]))
-    return said.results()[: len(pairs.drawn)], said.results()[len(pairs.drawn) :]
-
-
-def score_pictures(pairs: PicturePairs, hardware: Hardware, options: Options) -> dict[str, Score]:
-    scores = {}
-    if "clip_sim" in pairs.names:
-        scores["clip_sim"] = clip_sim(pairs, hardware, options)
-    if "lpips" in pairs.names:
-        scores["lpips"] = lpips_distance(pairs, hardware, options)
-    if "captioner" not in pairs.scorers:
-        return scores
-
-    drawn, real = captions(pairs, hardware, options)  # the paper's "BLIP-2 similarity" compares these in three ways
-    release()  # BLIP-2 is too large to linger
-    pairs.columns |= {"caption": drawn, "reference_caption": real}
-    for role in ("bertscore", "sbert"):
-        if role in pairs.scorers:
-            scores[f"caption_{role}"] = by_encoder(role, drawn, [[one] for one in real], pairs, hardware, options)
-    if "caption_rouge_l" in pairs.names:
-        scores["caption_rouge_l"] = Score(
-            [*map(rouge_l, drawn, real)], floor=mean([*map(rouge_l, drawn, shuffled(real))])
-        )
-    return scores
+    said, reference = of_both(captions, "captioner", pairs)  # the paper's "BLIP-2 similarity" compares them three ways
+    pairs.columns |= {"caption": said, "reference_caption": reference}
+    if name == "caption_rouge_l":
+        return Score([*map(rouge_l, said, reference)], floor=mean([*map(rouge_l, said, shuffled(reference))]))
+    return by_encoder(name.removeprefix("caption_"), said, [[one] for one in reference], pairs)
 
 
 FOR_TEXTS = [*OF_A_TEXT, "diversity", "coverage", "bleu_4", "cider", "meteor", "bertscore", "mauve"]
-BY_CAPTIONS = ["caption_bertscore", "caption_sbert", "caption_rouge_l"]
-FOR_PICTURES = ["clip_sim", "lpips", *BY_CAPTIONS]
+FOR_PICTURES = ["clip_sim", "lpips", "caption_bertscore", "caption_sbert", "caption_rouge_l"]
 
 
 @staged(writes="file")
 def main(options: Options, stage: Stage) -> None:
-    pairs: TextPairs | PicturePairs
-    if options.source.is_dir():
-        pairs = PicturePairs(stage, options.source, options.rows, FOR_PICTURES, options.only, options.also)
-    else:
-        pairs = TextPairs(stage, options.source, options.rows, FOR_TEXTS, options.only, options.also)
-    preset = stage.preset(options.models)
-    pairs.find("clip", options.clip or preset.scoring_clip, "clip_sim")
-    pairs.find("lpips", options.lpips or preset.lpips, "lpips")
-    pairs.find("captioner", options.captioner or preset.captioner, *BY_CAPTIONS)
-    pairs.find("bertscore", options.bertscore or preset.caption_bertscore, "caption_bertscore")
-    pairs.find("bertscore", options.bertscore or preset.text_bertscore, "bertscore")
-    pairs.find("sbert", options.sbert or preset.sbert, "caption_sbert")
-    pairs.find("mauve", options.mauve, "mauve")
-    hardware = stage.hardware(options.device)
+    """Pair each output with its row, and give each wanted score all the pairs."""
+    is_folder = options.source.is_dir()
+    pairs = PicturePairs(stage, options, FOR_PICTURES) if is_folder else TextPairs(stage, options, FOR_TEXTS)
     if stage.up_to_date():
         return
 
     torch.backends.cudnn.allow_tf32 = False  # on by default, and only as fine as float16
     if isinstance(pairs, PicturePairs):
-        scores = score_pictures(pairs, hardware, options)
+        pairs.save({name: score_pictures(name, pairs) for name in pairs.names})
     else:
-        scores = {name: score_text(name, pairs, hardware, options) for name in pairs.names}
-    pairs.save(scores, options.name)
+        pairs.save({name: score_text(name, pairs) for name in pairs.names})
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from typing import Literal
 
 from mindseye.console import Refusal, say
 from mindseye.datasets import readers, wikimedia, wit
-from mindseye.datasets.output import corrected_by_hand, held_path, save_rows, write_rows
+from mindseye.datasets.output import corrected_by_hand, held_path, is_kept, save_rows, write_rows
 from mindseye.datasets.readers import Dropped, Found
 from mindseye.datasets.splits import few_shot, held_out
 from mindseye.formats import records
@@ -31,7 +31,7 @@ from mindseye.formats.files import locked
 from mindseye.formats.rows import Row, to_rows
 from mindseye.pocket import data as pocket_data
 from mindseye.stage import cli
-from mindseye.stage.options import Count, Fraction, PresetName, Private, Seed, Speed, check_ranges
+from mindseye.stage.options import Count, Fraction, Keep, PresetName, Private, Seed, Speed, check_ranges
 from mindseye.stage.stage import Stage
 
 from tyro.conf import Positional
@@ -71,6 +71,7 @@ class Options:
     """For wit: English Wikipedia's API."""
     wikidata: Speed[str] = wikimedia.WIKIDATA
     """For wit: Wikidata's API."""
+    keep: Keep = False
 
     def __post_init__(self) -> None:
         if not self.source or (len(self.source) > 1 and self.set != "wit"):
@@ -137,7 +138,7 @@ def from_shards(options: Options, dropped: Dropped) -> Split:
 
 
 def pocket(options: Options, stage: Stage) -> None:
-    task, preset = str(options.source[0]), options.models or "pocket"
+    task, preset = str(options.source[0]), stage.model_set
     if task not in pocket_data.TASKS:
         raise Refusal(f"{task}: no such task; choose from {', '.join(pocket_data.TASKS)}")
 
@@ -163,8 +164,10 @@ def main(options: Options) -> None:
     with locked(options.out):
         stage = Stage(options, main, options.out, folder=is_pocket)
         stage.note("the source", str(options.source[0]) if is_pocket else options.source)
-        stage.note("--models", options.models)
-        if corrected_by_hand(stage):
+        stage.inputs |= dict.fromkeys([] if is_pocket else options.source, "the source")
+        stage.model_set = options.models or ("pocket" if is_pocket else None)
+        stage.resolved(models=stage.model_set)
+        if corrected_by_hand(stage) or is_kept(stage):
             return
         if is_pocket:
             return pocket(options, stage)

@@ -22,7 +22,8 @@ from mindseye.formats.arrays import Features
 from mindseye.formats.records import Pretrained
 from mindseye.formats.rows import Row
 from mindseye.models.hardware import Hardware
-from mindseye.models.presets import Schedule
+from mindseye.models.presets import table
+from mindseye.models.schedules import MapperSchedule, Schedule
 from mindseye.models.sources import must_match
 from mindseye.networks.inlg import Decoder, Example, Visual, Writer
 from mindseye.networks.tasks import TASKS, TaskName
@@ -30,6 +31,7 @@ from mindseye.stage import cli
 from mindseye.stage.options import (
     Count,
     Device,
+    Keep,
     Memory,
     ModelName,
     Natural,
@@ -40,10 +42,9 @@ from mindseye.stage.options import (
     Resolved,
     Seed,
     Speed,
-    given,
 )  # fmt: skip
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.steps import Step, Steps
+from mindseye.stage.steps import Steps
 
 import torch
 import torch.nn.functional as F
@@ -89,6 +90,7 @@ class Options:
     """auto is CUDA, else MPS, else the CPU."""
     precision: Precision = "auto"
     """auto is mixed precision where the hardware gains from it."""
+    keep: Keep = False
 
 
 MAX_TOKENS = 64  # COCO's captions average 11 words
@@ -105,13 +107,6 @@ def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor) -> d
     }
 
 
-def learning_rate(step: Step, peak: float) -> float:
-    """Up in a straight line, then down in one to 0."""
-    if step.number < step.warmup:
-        return peak * (step.number + 1) / step.warmup
-    return peak * (step.total - step.number) / (step.total - step.warmup)
-
-
 def train(
     writer: Writer, features: Features, schedule: Schedule, hardware: Hardware, options: Options, stage: Stage
 ) -> Steps:
@@ -122,8 +117,8 @@ def train(
     model, optimiser = accelerator.prepare(writer, optimiser)  # `model` is the writer, in mixed precision
     loss_weights = {"contrastive": options.contrastive}  # any other loss has weight 1
 
-    steps = Steps(stage, schedule, len(examples), options.seed)
-    for step in steps.resumable(optimiser, options.save_every):
+    steps = Steps(stage, schedule, len(examples), options.seed, options.save_every)
+    for step in steps.resumable(optimiser):
         batch = [examples[i] for i in step.examples]
         v = torch.tensor(features[[example.row for example in batch]], device=hardware.device)  # (rows, clip_width)
 
@@ -132,7 +127,7 @@ def train(
         accelerator.backward(sum(loss_weights.get(name, 1) * loss for name, loss in losses.items()))
 
         accelerator.clip_grad_norm_(learning, 1.0)
-        optimiser.param_groups[0]["lr"] = learning_rate(step, schedule.rate)
+        optimiser.param_groups[0]["lr"] = step.rate
         optimiser.step()
         optimiser.zero_grad()
         steps.log(**losses)
@@ -169,20 +164,19 @@ def main(options: Options, stage: Stage) -> None:
     val = stage.features(options.val_features, stage.rows(options.val, need=["references"]), options.val)
     clip = features.record.models["clip"]
     must_match(options.val_features, "CLIP", val.record.models["clip"], clip)
+    val.must_be((features.width,), f"those of {options.features} are")
     preset = stage.preset(options.models)
+    schedule = stage.settings(MapperSchedule, table(preset.name, "pretrain_mapper"))
+    layers = stage.setting("mapper_layers", preset.mapper_layers)
     lm = stage.model("lm", options.lm or (preset.bart if TASKS[options.task].bart else preset.gpt2))
     hardware = stage.hardware(options.device, options.precision)
     if stage.up_to_date():
         return
 
     writer = Writer(lm, hardware.device)
-    tune_lm = given(options.tune_lm, preset.pretrain_tunes_lm)
-    writer.lm.requires_grad_(tune_lm).train(tune_lm)  # a frozen LM has no use for dropout
+    writer.lm.requires_grad_(schedule.tune_lm).train(schedule.tune_lm)  # a frozen LM has no use for dropout
     torch.manual_seed(options.seed)
-    visual = writer.visual = Visual(features.width, writer.width, preset.mapper_layers).to(hardware.device)
-    schedule = preset.pretrain.with_flags(
-        epochs=options.epochs, batch_size=options.batch_size, rate=options.rate, warmup=options.warmup
-    )
+    visual = writer.visual = Visual(features.width, writer.width, layers).to(hardware.device)
     steps = train(writer, features, schedule, hardware, options, stage)
 
     examples = writer.eval().examples(val.rows, MAX_TOKENS, MAX_TOKENS)

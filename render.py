@@ -18,10 +18,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from mindseye.console import Batches
 from mindseye.formats.records import Run
+from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 from mindseye.stage import cli
-from mindseye.stage.drawing import Job, PictureFolder, Renderer, cut_by
-from mindseye.stage.options import BatchSize, Count, Device, ModelName, NonNegative, Precision, PresetName, Seed
+from mindseye.stage.drawing import PictureFolder, chosen_renderer
+from mindseye.stage.options import BatchSize, Count, Device, Keep, ModelName, NonNegative, Precision, PresetName, Seed
 from mindseye.stage.stage import Stage, staged
 
 import torch
@@ -57,6 +59,7 @@ class Options:
     """auto is CUDA, else MPS, else the CPU."""
     precision: Precision = "auto"
     """auto is half precision where the hardware gains from it."""
+    keep: Keep = False
 
 
 def denoise(pipeline: Any, prompts: list[str], z: Tensor, steps: int, w: float, generators: Any) -> Iterator[Tensor]:
@@ -111,21 +114,23 @@ def draw(pipeline: Any, prompts: list[str], seeds: list[int], sampling: dict[str
     return to_pixels(pipeline, z)
 
 
+def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture]]:
+    painter = Painter(renderer, draw)  # it gives each row its seed, and the next one if a picture comes out blank
+    for jobs in batches:
+        yield painter.from_prompts(jobs)
+
+
 @staged(writes="folder")
 def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=["text"])
     preset = stage.preset(options.models)
-    renderer = Renderer(stage, options, preset, stage.hardware(options.device, options.precision))
+    renderer = chosen_renderer(stage, options, preset, stage.hardware(options.device, options.precision))
+    folder = PictureFolder(stage)
+    if folder.up_to_date(", 0 drawn now"):
+        return
 
     jobs = [Job(row.id, prompt=row.text, title=row.title, text=row.text) for row in rows]
-    pictures = PictureFolder(stage, jobs, renderer, code=main)
-    if pictures.todo:
-        pipeline = renderer.load()
-        for batch in pictures.candidates(cut_by(pipeline)):  # a blank picture comes round again, with the next seed
-            prompts = [candidate.job.prompt for candidate in batch]
-            seeds = [candidate.seed for candidate in batch]
-            pictures.save(batch, draw(pipeline, prompts, seeds, renderer.sampling))
-    pictures.finish(Run(name="render", seed=options.seed))
+    folder.fill(pictures, jobs, renderer, run=Run(name="render", seed=options.seed))
 
 
 if __name__ == "__main__":

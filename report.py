@@ -40,6 +40,8 @@ class Options:
     """The page (.html), or the tables as .csv, .md or .tex."""
     examples: Natural = 8
     """Rows that the page shows in full."""
+    keep: bool = False
+    """Every stage takes it. A report holds no work of its own, and is always written again."""
 
 
 DRAWS = 1000

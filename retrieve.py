@@ -20,12 +20,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mindseye.console import Batches
 from mindseye.formats.arrays import stacked
-from mindseye.formats.rows import Row
 from mindseye.networks.clip import Clip, pooled
+from mindseye.networks.photos import Eye
 from mindseye.stage import cli
-from mindseye.stage.options import BatchSize, Device, ModelName, Precision, PresetName
-from mindseye.stage.photos import Library, name_of, own_pictures, save_found
+from mindseye.stage.found import FoundFolder, name_of
+from mindseye.stage.library import Library, in_folder
+from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Precision, PresetName
 from mindseye.stage.stage import Stage, staged
 
 import numpy as np
@@ -54,16 +56,22 @@ class Options:
     """auto is CUDA, else MPS, else the CPU."""
     precision: Precision = "auto"
     """auto looks at the photographs in half precision where the hardware gains from it."""
+    keep: Keep = False
 
 
 FORBIDDEN = -2.0  # below any cosine
 
 
-def ask(clip: Clip, row: Row, prompt: str | None) -> tuple[bytes, bool]:
+def ask(clip: Clip, title: str, text: str, prompt: str | None) -> tuple[bytes, bool]:
     """The row's vector, and whether any of its words were lost."""
     if prompt is None:
-        return pooled(clip, row.title, row.text).numpy().tobytes(), False
+        return pooled(clip, title, text).numpy().tobytes(), False
     return clip.texts([prompt])[0].numpy().tobytes(), clip.cuts(prompt)  # as a renderer would read it
+
+
+def questions(batches: Batches[tuple[str, str, str | None]], eye: Eye) -> Iterator[list[tuple[bytes, bool]]]:
+    for batch in batches:
+        yield [ask(eye.clip, title, text, prompt) for title, text, prompt in batch]
 
 
 def similarities(texts: np.ndarray, photographs: np.ndarray, own: list[np.ndarray]) -> Iterator[np.ndarray]:
@@ -94,25 +102,26 @@ def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=[] if options.prompts else ["text"])
     prompts = stage.texts(options.prompts, rows, options.rows)
     preset = stage.preset(options.models)
-    source = stage.model("clip", options.clip or preset.clip)
-    library = Library(source, stage.hardware(options.device, options.precision), options.batch_size)
-    photos = library.folder(options.photos, but=[options.out])
-    stage.note("a photograph", photos.digests)
+    eye = Eye(stage.model("clip", options.clip or preset.clip), stage.hardware(options.device, options.precision))
+    files, folder = in_folder(options.photos, but=[options.out]), FoundFolder(stage)
+    stage.note("a photograph", [photo.content for photo in files])
+    stage.note("a photograph's name", [photo.path.relative_to(options.photos).as_posix() for photo in files])
     stage.note_pictures(options.rows, [row.image for row in rows])
+    if folder.up_to_date():
+        return
 
-    questions = [(row, prompts.get(row.id)) for row in rows]
-    asked = stage.cache("asked", questions, tuple[bytes, bool], ask, [source], options.batch_size, for_neighbours=True)
-    for batch in asked.batches():
-        asked.save(batch, [ask(library.clip, row, prompt) for row, prompt in batch])
-    vectors, was_cut = zip(*asked.results(), strict=True)
+    library = Library(eye, options.batch_size, options.keep)
+    photos = library.folder(options.photos, files)
+    items = [(row.title, row.text, prompts.get(row.id)) for row in rows]
+    vectors, was_cut = zip(*stage.shared.each(questions, items, eye, batch_size=options.batch_size), strict=True)
 
-    own = own_pictures(library, photos, [row.image for row in rows])
+    own = library.own_pictures(photos, [row.image for row in rows])
     by_row = similarities(stacked(list(vectors)), photos.vectors, own)
     chosen = assigned(np.stack(list(by_row))) if options.once else [nearest(similarity) for similarity in by_row]
 
     texts = [prompts.get(row.id, row.paragraph(with_title=True)) for row in rows]
     name = name_of(options.prompts, len(prompts), len(rows)) + (", once" if options.once else "")
-    save_found(stage, options.photos, photos, list(zip(texts, was_cut, strict=True)), chosen, name)
+    folder.fill(options.photos, photos, list(zip(texts, was_cut, strict=True)), chosen, name)
 
 
 if __name__ == "__main__":

@@ -22,12 +22,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mindseye.console import Refusal, batches, processes, rank, say
+from mindseye.console import Refusal, batches, gather, processes, rank, say
 from mindseye.formats.arrays import Features
 from mindseye.formats.records import TrainedGill
 from mindseye.models import checkpoints, load
-from mindseye.models.hardware import Hardware, gather, sum_gradients
-from mindseye.models.presets import Preset, Schedule
+from mindseye.models.hardware import Hardware
+from mindseye.models.presets import table
+from mindseye.models.schedules import GillSchedule
 from mindseye.networks import gill
 from mindseye.networks.gill import GILL
 from mindseye.stage import cli
@@ -35,6 +36,7 @@ from mindseye.stage.gill_checkpoint import GillCheckpoint
 from mindseye.stage.options import (
     Count,
     Device,
+    Keep,
     Memory,
     ModelName,
     Natural,
@@ -46,7 +48,7 @@ from mindseye.stage.options import (
     Speed,
 )  # fmt: skip
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.steps import Step, Steps
+from mindseye.stage.steps import Steps, sum_gradients
 
 import torch
 import torch.nn.functional as F
@@ -94,6 +96,7 @@ class Options:
     """auto is CUDA, else MPS, else the CPU."""
     precision: Precision = "auto"
     """auto runs the LM in half precision where the hardware gains from it. What learns is stored in float32."""
+    keep: Keep = False
 
 
 READ_TOKENS = 512  # in one pass over paragraphs. Small groups of like length waste little on padding
@@ -103,15 +106,6 @@ HELD_TOKENS = 4096  # whose keys and values one pass over [IMG] tokens attends t
 def generation_l2(output: Tensor, target: Tensor) -> Tensor:
     distances = (output.float() - target).norm(dim=-1)  # (rows, 77, width) -> (rows, 77)
     return distances.mean(-1)  # (rows)
-
-
-def learning_rate(step: Step, schedule: Schedule) -> float:
-    """The paper's is constant. The pocket preset's rises and then falls, each in a straight line."""
-    if step.number < step.warmup:
-        return schedule.rate * (step.number + 1) / step.warmup
-    if schedule.decay:
-        return schedule.rate * (step.total - step.number) / (step.total - step.warmup)
-    return schedule.rate
 
 
 @dataclass
@@ -186,7 +180,7 @@ def rescale(model: GILL, length: Tensor) -> None:
 
 
 def train(
-    model: GILL, split: Split, val: Split, preset: Preset, hardware: Hardware, options: Options, stage: Stage
+    model: GILL, split: Split, val: Split, schedule: GillSchedule, hardware: Hardware, options: Options, stage: Stage
 ) -> Steps:
     embeddings = split.lm.get_input_embeddings()
     usual_length = (
@@ -205,18 +199,14 @@ def train(
     inner = {"params": [*mapper.fc.parameters(), *mapper.tfm.parameters()]}
     accelerator = hardware.accelerator()
     optimiser = accelerator.prepare(torch.optim.AdamW([outer, inner], betas=(0.9, 0.95), weight_decay=0.01, fused=True))
-    schedule = preset.gill.with_flags(
-        epochs=options.epochs, batch_size=options.batch_size, rate=options.rate, warmup=options.warmup
-    )
 
-    steps = Steps(stage, schedule, len(split.texts), options.seed)
-    for step in steps.resumable(optimiser, options.save_every):
+    steps = Steps(stage, schedule, len(split.texts), options.seed, options.save_every)
+    for step in steps.resumable(optimiser):
         steps.log(generation_l2=backward(model.train(), split, step.examples, accelerator))
 
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
-        rate = learning_rate(step, schedule)
-        optimiser.param_groups[0]["lr"] = rate
-        optimiser.param_groups[1]["lr"] = rate * preset.gill_inner_rate
+        optimiser.param_groups[0]["lr"] = step.rate  # the paper's is constant
+        optimiser.param_groups[1]["lr"] = step.rate * schedule.inner_rate
         optimiser.step()
         optimiser.zero_grad()
         rescale(model, usual_length)
@@ -250,22 +240,25 @@ def main(options: Options, stage: Stage) -> None:
     targets = stage.features(options.targets, stage.rows(options.rows, need), options.rows, "captions")
     val_targets = stage.features(options.val_targets, stage.rows(options.val, need), options.val, "captions")
     renderer, encoder = targets.record.models["renderer"], targets.record.text_encoder
-    if val_targets.record.text_encoder != encoder:
+    val_targets.must_be(targets.array.shape[1:], f"those of {options.targets} are")
+    if encoder and val_targets.record.text_encoder not in ("", encoder):  # an array of your own names none
         raise Refusal(f"{options.val_targets}: made with another text encoder than {options.targets} ({renderer.name})")
     preset = stage.preset(options.models)
+    schedule = stage.settings(GillSchedule, table(preset.name, "wit_finetune"))
     start = GillCheckpoint(stage, options.gill, options.llm) if options.gill else None
     if start:
-        start.must_fit(renderer.name, targets.array.shape[1:], encoder)
+        start.must_fit(renderer.name if encoder else str(options.targets), targets.array.shape[1:], encoder)
+        stage.resolved(width=None, layers=None)  # the checkpoint has its own
     llm = start.llm if start else stage.model("llm", options.llm or preset.llm)
     hardware = stage.hardware(options.device, options.precision)
     if stage.up_to_date():
         return
 
     tokenizer, lm = load.tokenizer(llm), load.llm_body(llm, hardware, compact=False)
-    max_tokens = options.max_tokens or preset.gill_tokens
+    max_tokens = schedule.max_tokens
 
     def tokenised(features: Features) -> tuple[list[list[int]], list[int]]:
-        paragraphs = [row.paragraph(preset.gill_reads_title) for row in features.rows]
+        paragraphs = [row.paragraph(schedule.reads_title) for row in features.rows]
         captions = [row.references[0] for row in features.rows]
         return gill.tokenise(tokenizer, lm, captions if options.captions_alone else paragraphs, max_tokens)
 
@@ -279,14 +272,14 @@ def main(options: Options, stage: Stage) -> None:
         torch.manual_seed(options.seed)
         img = gill.first_embeddings(tokenizer, lm)  # (8, LM width)
         _, tokens, out_width = targets.array.shape
-        model = GILL(img.shape[1], tokens, out_width, preset.gill_width, preset.gill_layers).to(hardware.device)
+        model = GILL(img.shape[1], tokens, out_width, schedule.width, schedule.layers).to(hardware.device)
         model.img.data.copy_(img)
     choose_passes(model, [split, val], options.cache_gb)
-    steps = train(model, split, val, preset, hardware, options, stage)
+    steps = train(model, split, val, schedule, hardware, options, stage)
 
     best = steps.kept["best"]
     record = TrainedGill(
-        text_encoder=encoder, reads_title=preset.gill_reads_title, max_tokens=max_tokens, cut=sum(map(bool, lost)),
+        text_encoder=encoder, reads_title=schedule.reads_title, max_tokens=max_tokens, cut=sum(map(bool, lost)),
         curves=steps.curves(), models={"renderer": renderer}, **best,
     )  # fmt: skip
     stage.save(record, lambda draft: checkpoints.write(steps.kept["checkpoint"] | {"ours": True}, draft))

@@ -15,25 +15,31 @@ bridges that gap in its own way:
 Reads rows, and for gill a checkpoint. Writes a folder of PNG files; its index.html shows each beside its prompt.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from mindseye.console import Refusal, batches, say
-from mindseye.formats.records import Run
+from mindseye.console import Batches, Refusal, progress, say
 from mindseye.formats.rows import Row
-from mindseye.models import load
-from mindseye.models.hardware import Hardware, gather, release
-from mindseye.models.presets import Preset
-from mindseye.models.sources import Source
-from mindseye.networks import gill
-from mindseye.networks.llm import ANSWER_TOKENS, LLM, one_sentence
-from mindseye.networks.scene import Scenes, ranked, without_repeats
-from mindseye.networks.scorers import SentenceEncoder
+from mindseye.networks import gill, scene
+from mindseye.networks.llm import ANSWER_TOKENS, LLM, ChosenLLM, one_sentence
+from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 from mindseye.stage import cli
-from mindseye.stage.drawing import Job, PictureFolder, Renderer, cut_by, save_prompts
-from mindseye.stage.gill_checkpoint import GillCheckpoint
-from mindseye.stage.options import BatchSize, Count, Device, Memory, ModelName, NonNegative, Precision, PresetName, Seed
+from mindseye.stage.drawing import PictureFolder
+from mindseye.stage.options import (
+    BatchSize,
+    Count,
+    Device,
+    Keep,
+    Memory,
+    ModelName,
+    NonNegative,
+    Precision,
+    PresetName,
+    Seed,
+)  # fmt: skip
+from mindseye.stage.prompting import Models, run_of, save_prompts
 from mindseye.stage.stage import Stage, staged
 
 import torch
@@ -91,6 +97,7 @@ class Options:
     """auto is CUDA, else MPS, else the CPU."""
     precision: Precision = "auto"
     """auto is half precision where the hardware gains from it."""
+    keep: Keep = False
 
     def __post_init__(self) -> None:
         if (self.method == "gill") != bool(self.gill):
@@ -121,56 +128,27 @@ def answer(llm: LLM, questions: list[list[int]]) -> list[str]:
     return [one_sentence(text) for text in llm.tokenizer.batch_decode(answers, skip_special_tokens=True)]
 
 
-def zero_shot(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[str]:
-    """The paper's method: ask for a caption. A text that is too long loses its end; the instruction is never cut."""
-    instruction = (options.instruction or PAPER_PROMPTS[options.prompt]).rstrip(":") + ":\n\n"
-    source = stage.model("llm", options.llm or preset.llm)
-    texts, batch_size = [row.text for row in rows], options.batch_size or preset.batch_size
-    captions = stage.cache("captions", texts, tuple[str, bool], zero_shot, [source, hardware.dtype], batch_size, len)
-    if captions.todo:
-        llm = LLM(source, options.llm_format, hardware, options.max_tokens or 2048)
-        for batch in captions.batches():
-            parts = [llm.split(text, llm.encode(instruction)) for text in batch]
-            answers = answer(llm, [llm.encode(instruction + first) for first, *_ in parts])
-            captions.save(batch, [(text, len(own) > 1) for text, own in zip(answers, parts, strict=True)])
-
-    written, was_cut = zip(*captions.results(), strict=True)
-    say(f"{len(rows)} captions; {sum(was_cut)} texts cut at the LLM's limit; {written.count('')} empty answers")
-    return list(written)
+def captions(batches: Batches[str], instruction: str, chosen: ChosenLLM) -> Iterator[list[tuple[str, bool]]]:
+    """Each text's caption, and whether the text was cut. A long one loses its end; the instruction is never cut."""
+    llm = chosen.load()
+    for texts in batches:
+        parts = [llm.split(text, llm.encode(instruction)) for text in texts]
+        answers = answer(llm, [llm.encode(instruction + first) for first, *_ in parts])
+        yield [(caption, len(own) > 1) for caption, own in zip(answers, parts, strict=True)]
 
 
-def scenes(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[list[str]]:
-    """Our method. The LLM names several things in each text that a picture could show."""
-    source = stage.model("llm", options.llm or preset.llm)
-    found = stage.cache("scenes", rows, list[str], scenes, [source, hardware.dtype], batch_size=1)
-    if found.todo:
-        asked = Scenes(LLM(source, options.llm_format, hardware, options.max_tokens or 2048))
-        for batch in found.batches():
-            found.save(batch, [asked.of(row) for row in batch])
-    return found.results()
-
-
-def best_first(
-    rows: list[Row], found: list[list[str]], sbert: Source, hardware: Hardware, stage: Stage
-) -> list[list[str]]:
-    """A sentence encoder then ranks them."""
-    prompts = stage.cache("ranked", list(zip(rows, found, strict=True)), list[str], best_first, [sbert], batch_size=16)
-    if prompts.todo:
-        release()
-        encoder = SentenceEncoder(sbert, hardware.device)
-        for batch in prompts.batches():
-            prompts.save(batch, [ranked(encoder, row, own) for row, own in batch])
-    return without_repeats(rows, prompts.results())
-
-
-def prompts_for(rows: list[Row], options: Options, preset: Preset, hardware: Hardware, stage: Stage) -> list[list[str]]:
-    """For each row its prompt, and then any runners-up."""
+def prompts_for(rows: list[Row], options: Options, models: Models, stage: Stage) -> dict[str, list[str]]:
+    """By row id: its prompt, and then any runners-up."""
     match options.method:
         case "zero-shot":
-            found = [[caption] for caption in zero_shot(rows, options, preset, hardware, stage)]
+            instruction = (options.instruction or PAPER_PROMPTS[options.prompt]).rstrip(":") + ":\n\n"
+            texts = [row.text for row in rows]
+            said = stage.each(captions, texts, instruction, models.llm, batch_size=models.llm.batch_size, length=len)
+            found = [[caption] for caption, _ in said]
+            cut, empty = sum(was_cut for _, was_cut in said), found.count([""])
+            say(f"{len(rows)} captions; {cut} texts cut at the LLM's limit; {empty} empty answers")
         case "scene":
-            sbert = stage.model("sbert", options.sbert or preset.sbert)
-            found = best_first(rows, scenes(rows, options, preset, hardware, stage), sbert, hardware, stage)
+            found = scene.prompts(rows, models.llm, models.sbert, stage.each)
         case "caption":
             found = [row.references[:1] for row in rows]
         case "title":
@@ -178,109 +156,82 @@ def prompts_for(rows: list[Row], options: Options, preset: Preset, hardware: Har
         case _:  # truncate: the renderer's tokenizer does the cutting
             found = [[row.text] for row in rows]
     # Where the LLM said nothing, the text's first words are better than no picture.
-    return [own if any(own) else [" ".join(row.text.split()[:30])] for row, own in zip(rows, found, strict=True)]
+    return {
+        row.id: own if any(own) else [" ".join(row.text.split()[:30])] for row, own in zip(rows, found, strict=True)
+    }
 
 
-# ---- From a prompt, or from GILL's states, to a picture
-
-
-@torch.inference_mode()
-def draw(pipeline: Any, condition: dict[str, Any], seeds: list[int], sampling: dict[str, Any]) -> Any:
-    """render.py spells out what this call does. `condition` is either the prompts or their encoded states."""
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    return pipeline(**condition, generator=generators, output_type="np", **sampling)
-
-
-def from_prompts(jobs: list[Job], renderer: Renderer, stage: Stage) -> PictureFolder:
-    pictures = PictureFolder(stage, jobs, renderer, code=from_prompts)
-    if pictures.todo:
-        release()  # the LLM and the renderer are never in memory together
-        pipeline = renderer.load()
-        for batch in pictures.candidates(cut_by(pipeline)):  # a blank picture comes round again, with the next seed
-            condition = {"prompt": [candidate.job.prompt for candidate in batch]}
-            pictures.save(batch, draw(pipeline, condition, [candidate.seed for candidate in batch], renderer.sampling))
-    return pictures
+# ---- From a text to the text encoder's states
 
 
 @torch.no_grad()
-def imagine(checkpoint: GillCheckpoint, jobs: list[Job], max_tokens: int, renderer: Renderer) -> dict[str, Tensor]:
-    """GILL writes no prompt. It makes the states that the text encoder would have made of one, here by row id."""
-    states, lost = dict[str, Tensor](), list[int]()
-    if jobs:
-        tokenizer, lm = load.tokenizer(checkpoint.llm), load.llm_body(checkpoint.llm, renderer.hardware)
-        model = checkpoint.model.to(lm.device)
-        for batch in batches(sorted(jobs, key=lambda job: -len(job.prompt)), renderer.batch_size, "reading"):
-            ids, lost_now = gill.tokenise(tokenizer, lm, [job.prompt for job in batch], max_tokens)
-            g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
-            if not g.isfinite().all():
-                raise Refusal(f"{checkpoint.llm.name}: its states are NaN or infinite; use --precision float32")
-            output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5
-            states.update(zip([job.id for job in batch], output, strict=True))
-            lost += lost_now
-    say(f"{sum(map(bool, gather(lost)))} of the texts read now were cut before the [IMG] tokens")
-    return states
+def imagine(batches: Batches[Job], checkpoint: Path, llm: ChosenLLM) -> tuple[dict[str, Tensor], dict[str, bool]]:
+    """GILL writes no prompt. By row id: the states that would have been made of one, and whether the text was cut."""
+    tokenizer, lm = llm.load_body()
+    model = gill.GILL.read(checkpoint).to(lm.device)
+    states, was_cut = {}, {}
+    for jobs in progress(batches, "reading"):
+        ids, lost = gill.tokenise(tokenizer, lm, [job.prompt for job in jobs], llm.max_tokens)
+        g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
+        if not g.isfinite().all():
+            raise Refusal(f"{llm.source.name}: its states are NaN or infinite; use --precision float32")
+        output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5
+        for job, own, tokens_lost in zip(jobs, output, lost, strict=True):
+            states[job.id], was_cut[job.id] = own, tokens_lost > 0
+    return states, was_cut
 
 
-def from_gill(
-    rows: list[Row], checkpoint: GillCheckpoint, renderer: Renderer, options: Options, stage: Stage
-) -> PictureFolder:
-    encoder = gill.TextEncoder(renderer.source)
-    checkpoint.must_fit(renderer.source.name, encoder.shape, encoder.fingerprint())
-    max_tokens = options.max_tokens or checkpoint.max_tokens
-    jobs = [Job(row.id, row.paragraph(checkpoint.reads_title), row.title, row.text) for row in rows]
-    uses = [checkpoint.path, checkpoint.llm, max_tokens]
-    pictures = PictureFolder(stage, jobs, renderer, code=from_gill, uses=uses, also=[gill.GILL])
-    states = imagine(checkpoint, pictures.todo, max_tokens, renderer)
-    if pictures.todo:
-        release()
-        pipeline = renderer.load()
-        for batch in pictures.candidates(is_cut=lambda _: False):
-            embeds = torch.stack([states[candidate.job.id] for candidate in batch]).to(pipeline.device)
-            seeds = [candidate.seed for candidate in batch]
-            pictures.save(batch, draw(pipeline, {"prompt_embeds": embeds}, seeds, renderer.sampling))
-    return pictures
+# ---- From either to a picture
 
 
-def run_name(options: Options, stage: Stage, own_prompts: int, rows: int) -> str:
-    """What the report calls this run: all that sets it apart from the plain method."""
-    parts = [options.method, Path(stage.models["llm"].name).name if "llm" in stage.models else ""]
-    if options.method == "zero-shot":
-        parts.append(f'"{options.instruction}"' if options.instruction else f"prompt {options.prompt}")
-    if options.prompts:
-        given = f"prompts from {options.prompts.name}"
-        parts = [given] if own_prompts == rows else [*parts, f"{own_prompts} {given}"]
-    if options.draw and (options.best_of or 1) > 1:
-        parts.append(f"best of {options.best_of}")
-    return ", ".join(filter(None, [*parts, options.style, options.gill.name if options.gill else ""]))
+@torch.inference_mode()
+def draw(pipeline: Any, conditions: list[Any], seeds: list[int], sampling: dict[str, Any]) -> Any:
+    """render.py spells out what this call does. `conditions` are either prompts or their encoded states."""
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    if isinstance(conditions[0], str):
+        return pipeline(prompt=conditions, generator=generators, output_type="np", **sampling)
+    states = torch.stack(conditions).to(pipeline.device)
+    return pipeline(prompt_embeds=states, generator=generators, output_type="np", **sampling)
+
+
+def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture]]:
+    painter = Painter(renderer, draw)
+    for jobs in batches:
+        yield painter.from_prompts(jobs)
+
+
+def gill_pictures(
+    batches: Batches[Job], renderer: Renderer, checkpoint: Path, llm: ChosenLLM
+) -> Iterator[list[Picture]]:
+    states, was_cut = imagine(batches, checkpoint, llm)  # all at once, so that the LLM is gone when the renderer loads
+    painter = Painter(renderer, draw)
+    for jobs in batches:
+        drawn = painter.paint(jobs, states)
+        yield [replace(picture, cut=was_cut[job.id]) for job, picture in zip(jobs, drawn, strict=True)]
 
 
 @staged(writes="folder")
 def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=[{"caption": "references", "title": "title"}.get(options.method, "text")])
     given = stage.texts(options.prompts, rows, options.rows)
-    checkpoint = GillCheckpoint(stage, options.gill, options.llm) if options.gill else None
-    preset = stage.preset(options.models)
-    hardware = stage.hardware(options.device, options.precision)
-    if checkpoint:
-        renderer = Renderer(stage, options, preset, hardware, default=checkpoint.renderer)
-        pictures = from_gill(rows, checkpoint, renderer, options, stage)
-        name = run_name(options, stage, 0, len(rows))
-        return pictures.finish(
-            Run(name=name, seed=options.seed, released=not checkpoint.record, curves=checkpoint.curves)
-        )
+    rest = [row for row in rows if row.id not in given]
+    models = Models(stage, options, writes_prompts=bool(rest))
+    folder, run = PictureFolder(stage), run_of(stage, options, models, len(given))
+    if folder.up_to_date(", 0 drawn now"):
+        return
 
-    # The renderer is found first, so that a wrong name is refused before the LLM's hours of work.
-    drawing = Renderer(stage, options, preset, hardware) if options.draw else None
-    prompts = {id: [text] for id, text in given.items()}
-    if rest := [row for row in rows if row.id not in given]:
-        prompts.update(zip([row.id for row in rest], prompts_for(rest, options, preset, hardware, stage), strict=True))
+    if models.gill:  # text -> states -> picture
+        models.gill.must_fit_renderer(models.renderer.source)
+        jobs = [Job(row.id, row.paragraph(models.gill.reads_title), row.title, row.text) for row in rows]
+        return folder.fill(gill_pictures, jobs, models.renderer, options.gill, models.llm, run=run)
+
+    # text -> prompt -> picture
+    prompts = {id: [text] for id, text in given.items()} | (prompts_for(rest, options, models, stage) if rest else {})
     style = f"{options.style}, " if options.style else ""  # first, where no encoder cuts it off
-    run = Run(name=run_name(options, stage, len(given), len(rows)), seed=options.seed)
-    if not drawing:
+    if not options.draw:
         return save_prompts(stage, {row.id: [style + prompt for prompt in prompts[row.id]] for row in rows}, run)
-
     jobs = [Job(row.id, style + prompts[row.id][0], row.title, given.get(row.id, row.text)) for row in rows]
-    from_prompts(jobs, drawing, stage).finish(run)
+    folder.fill(pictures, jobs, models.renderer, run=run)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
+Batches = list[list[T]]
 
 
 class Refusal(Exception):
@@ -22,6 +23,19 @@ def processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def gather(own: list[T]) -> list[T]:
+    """Every process's list, joined. It waits for them all."""
+    if processes() == 1:
+        return own
+    from accelerate.utils import gather_object
+
+    return gather_object(own)
+
+
+def wait_for_everyone() -> None:
+    gather([])
+
+
 def say(line: str) -> None:
     if rank() == 0:
         with tqdm.external_write_mode():
@@ -33,11 +47,11 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def chunks(items: Sequence[T], size: int) -> list[list[T]]:
+def chunks(items: Sequence[T], size: int) -> Batches[T]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def progress(groups: list[list[T]], doing: str) -> Iterator[list[T]]:
+def progress(groups: Batches[T], doing: str) -> Iterator[list[T]]:
     """Each group in turn, under a progress bar when there is a terminal to show it."""
     with tqdm(total=sum(map(len, groups)), desc=doing, leave=False, disable=True if rank() else None) as bar:
         for group in groups:

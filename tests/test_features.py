@@ -78,7 +78,7 @@ def test_an_unreadable_picture_is_named_and_rows_stay_aligned(encode, capsys):
 
 def test_it_resumes_and_then_encodes_only_what_changed(encode, monkeypatch):
     run(f"{encode} --out unbroken.npy")
-    interrupt(monkeypatch, Clip, "pixels", 3)
+    interrupt(monkeypatch, Clip, "pixels", 2)
     with pytest.raises(SystemExit):
         run(f"{encode} --out f.npy")
     assert not Path("f.npy").exists()

@@ -1,12 +1,11 @@
-from dataclasses import replace
 from pathlib import Path
 
 import wit_finetune
 import wit_images
 from mindseye.models import checkpoints, load, presets, sources
 from mindseye.models.hardware import CPU
+from mindseye.models.schedules import GillSchedule, learning_rate
 from mindseye.networks import gill
-from mindseye.stage.steps import Step
 
 import parity
 import pytest
@@ -30,7 +29,7 @@ def frozen(folder):
 
 @pytest.fixture
 def tune(model, monkeypatch):
-    monkeypatch.setitem(presets.PRESETS, "pocket", replace(presets.POCKET, gill_width=64))
+    monkeypatch.setitem(presets.TABLES["pocket"]["wit_finetune"], "width", 64)
     write_rows("rows.jsonl", ROWS)
     run(f"features rows.jsonl --captions --models pocket --renderer {model('sd')} --out t.npy")
     return f"wit_finetune rows.jsonl --targets t.npy --val rows.jsonl --val-targets t.npy --llm {model('llama')} --precision float32 --warmup 0"
@@ -154,7 +153,7 @@ def test_the_rates_that_the_optimiser_gets(tune, monkeypatch):
     torch.testing.assert_close(
         torch.tensor(rates), torch.tensor([0.005, 0.01, 0.01, 0.005])[:, None] * torch.tensor([1, 0.01])
     )
-    assert wit_finetune.learning_rate(Step(9, 10, 0, 0, [], False), presets.PAPER.gill) == 3e-4
+    assert learning_rate(9, 10, GillSchedule(**presets.table("paper", "wit_finetune"))) == 3e-4
 
 
 @pytest.mark.parametrize("family", tiny.UNUSUAL)

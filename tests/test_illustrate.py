@@ -79,7 +79,7 @@ def test_edits_are_kept_and_only_their_pictures_change(command, monkeypatch):
     run(command)
     before = drawn()
     first, second, _ = before
-    calls = spy(monkeypatch, PictureFolder, "keep")
+    calls = spy(monkeypatch, PictureFolder, "put")
     wish(first, ": a ](javascript:x) <b>{{ lighthouse }}")
     run(command)
     assert "<b>" not in re.sub('"[^"]*"', "", PAGE.read_text()) and "{{" not in COPY.read_text()
@@ -88,7 +88,7 @@ def test_edits_are_kept_and_only_their_pictures_change(command, monkeypatch):
     for id in (first, second):
         edit(SOURCE, start := " ".join(before[id]["prompt"].split()[:5]), f"Now. {start}")
     run(command)
-    assert [call[1].job.id for call in calls] == [first, second]
+    assert [call[1].id for call in calls] == [first, second]
     assert list(drawn()) == list(before) and "lighthouse" in drawn()[first]["prompt"]
 
     source = SOURCE.read_text()

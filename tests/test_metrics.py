@@ -7,6 +7,7 @@ from mindseye.formats.treebank import treebank
 from mindseye.models import sources
 from mindseye.networks import corpus_scores, scorers
 from mindseye.networks.clip import Clip
+from mindseye.networks.encoders import SentenceEncoder
 
 import numpy as np
 import pytest
@@ -73,7 +74,7 @@ def test_bertscore_matches_the_reference_values(vectors, name):
 @pytest.mark.download
 @pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", pytest.param("all-mpnet-base-v2", marks=pytest.mark.slow)])
 def test_sbert_and_rouge_match_the_reference_values(vectors, name):
-    states = scorers.SentenceEncoder(f"sentence-transformers/{name}")
+    states = SentenceEncoder(f"sentence-transformers/{name}")
     for case in vectors["cases"]:
         candidate, *references = states([case["candidate"], *case["references"]])
         cosines = [metrics.sbert_cosine(candidate, reference) for reference in references]

@@ -48,10 +48,10 @@ def same_training(a, b):
 def test_a_killed_trainer_resumes(tune):
     command = f"{tune} --epochs 8 --save-every 0"
     with subprocess.Popen([sys.executable, *script(f"{command} --out killed.pt")]) as process:
-        while not Path(".killed.pt.resume").exists() and process.poll() is None:
+        while not list(Path().glob(".killed.pt.resume-*")) and process.poll() is None:
             time.sleep(0.01)
         process.kill()
-    assert Path(".killed.pt.resume").exists() and not Path("killed.pt").exists()
+    assert list(Path().glob(".killed.pt.resume-*")) and not Path("killed.pt").exists()
     run(f"{command} --out killed.pt")
     run(f"{command} --out unbroken.pt")
     same_training("killed.pt", "unbroken.pt")
@@ -92,7 +92,5 @@ def test_two_processes_share_out_rows_with_the_result_of_one(tune, model):
     assert lines("one/texts.jsonl") == lines("two/texts.jsonl")
     for name in ("texts.json", "pictures.json"):
         assert stored(f"one/{name}")["scores"] == pytest.approx(stored(f"two/{name}")["scores"], abs=1e-5)
-    assert all(
-        Path("two", name).stat().st_size
-        for name in ("render/.drawn.1", ".texts.jsonl.written.1", ".pictures.json.lpips.1")
-    )
+    for name in ("render/.work/pictures", ".texts.jsonl.work/texts", ".pictures.json.work/distances"):
+        assert list(Path("two").glob(f"{name}-*.*-1.*")), "the second process did none of it"

@@ -84,10 +84,7 @@ def test_a_folder_as_people_have_it(find, monkeypatch, capsys):
     run(f"{find} --once")
     said = capsys.readouterr().out
     assert said.count("skipped") == 2 and "broken.jpg" in said and "phone.heic" in found()
-    assert (
-        pictures("p")[str(found().index("turned.JPG") + 1)].shape == (768, 384, 3)
-        and contents("photos") == before
-    )
+    assert pictures("p")[str(found().index("turned.JPG") + 1)].shape == (768, 384, 3) and contents("photos") == before
 
     calls = spy(monkeypatch, Clip, "pixels")
     Path("photos/june").rename("photos/july")

@@ -5,8 +5,6 @@ from pathlib import Path
 import features
 import finetune
 import render
-import wit_images
-from mindseye.stage.code import behind
 
 import numpy as np
 import pytest
@@ -35,7 +33,7 @@ def test_a_loss_written_in_one_place_is_trained_on(tune, capsys):
     before = weights()
     edit_script("finetune", "    return losses\n", '    losses["size"] = logits.square().mean()\n    return losses\n')
     run(tune)
-    assert "working again, since step_losses in finetune.py changed" in capsys.readouterr().out
+    assert "working again, since finetune.py changed" in capsys.readouterr().out
     assert weights() != before and "size" in stored("m/record.json")["run"]["curves"]
 
 
@@ -94,16 +92,6 @@ def test_deleting_the_texts_writes_them_afresh(tune, capsys):
         "0",
         "3",
     ]
-
-
-def test_only_the_code_behind_a_result_counts():
-    drawing, asking = behind(wit_images.from_prompts).digests, behind(wit_images.zero_shot).digests
-    assert "draw in wit_images.py" in drawing and "PAPER_PROMPTS in wit_images.py" not in drawing
-    assert {"PAPER_PROMPTS in wit_images.py", "one_sentence in llm.py"} <= set(
-        asking
-    ) and "draw in wit_images.py" not in asking
-    assert "Mapper in inlg.py" in behind(finetune.main).digests
-    assert not any("metrics.py" in name or "scorers.py" in name for name in behind(render.main).digests)
 
 
 def test_stages_can_be_called_one_after_another_from_python(model):

@@ -5,8 +5,8 @@ import wit_images
 from mindseye.formats.rows import Row
 from mindseye.models import load
 from mindseye.networks import scene
+from mindseye.networks.encoders import SentenceEncoder
 from mindseye.networks.llm import LLM, one_sentence
-from mindseye.networks.scorers import SentenceEncoder
 
 import pytest
 import tiny
@@ -196,6 +196,6 @@ def test_an_empty_answer_still_gives_a_prompt(draw, model, monkeypatch):
 
 def test_scene_favours_the_texts_words_and_its_best_prompt_is_drawn(draw, model, monkeypatch):
     assert sum(answer[0] in "qxzjkv" for answer in scenes_of(model, "opt").candidates("", "q x z j k v")) >= 3
-    monkeypatch.setattr(wit_images, "ranked", lambda *_: ["best", "worst"])
+    monkeypatch.setattr(scene, "ranked", lambda *_: ["best", "worst"])
     run(f"{draw} --method scene --llm {model('opt')} --sbert {model('deberta')}")
     assert prompts() == ["best", "best"]

@@ -177,7 +177,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(model, data, monkeypatch,
     run(f"{command} --out b")
     a, b = (torch.load(f"{out}/visual.pt" if stage == "finetune" else out)["state_dict"] for out in "ab")
     torch.testing.assert_close(a, b, atol=0, rtol=0)
-    assert len(calls) == 9 + 1 and not list(Path().glob(".*resume"))
+    assert len(calls) == 9 + 1 and not list(Path().glob(".*resume*"))
 
 
 def write(writer, contexts, v, how, seeds=(1, 2)):

@@ -9,6 +9,7 @@ from mindseye.models.hardware import Hardware
 from mindseye.models.presets import Preset
 from mindseye.networks import scorers
 from mindseye.networks.clip import Clip
+from mindseye.networks.encoders import SentenceEncoder
 from mindseye.networks.gill import GILL, IMG_TOKENS
 from mindseye.networks.inlg import PREFIX, Example, Writer
 
@@ -77,7 +78,7 @@ def score_method(drawn: list[Path], real: list[Path], models: Preset, device: to
 
     caption = scorers.Captioner(models.captioner, device)
     captions = [batched(caption, side) for side in sides]
-    encoders = scorers.BertScoreEncoder(models.caption_bertscore, device), scorers.SentenceEncoder(models.sbert, device)
+    encoders = scorers.BertScoreEncoder(models.caption_bertscore, device), SentenceEncoder(models.sbert, device)
     for states, compare in zip(encoders, (metrics.bertscore_f1, metrics.sbert_cosine), strict=True):
         scores += with_floor(
             lambda pairs, f=compare: [f(*pair) for pair in pairs], *(batched(states, c) for c in captions)

@@ -102,7 +102,8 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
         causal = load.pretrained(sources.find(presets.POCKET.llm, "--llm"), "AutoModelForCausalLM", device, dtype)
         models, shape = presets.POCKET, (24, 384)
     lm = causal.requires_grad_(False).base_model
-    model = gill.GILL(lm.config.hidden_size, *shape, models.gill_width, models.gill_layers).to(device)
+    sizes = presets.table(models.name, "wit_finetune")
+    model = gill.GILL(lm.config.hidden_size, *shape, sizes["width"], sizes["layers"]).to(device)
     # Sixteen quantiles of a log-normal with WIT's mean of 170 tokens: from 60 to 386.
     spread = np.exp([0.5 * NormalDist().inv_cdf((i + 0.5) / 16) for i in range(16)])
     texts = [torch.randint(5, 30000, (round(n),)).tolist() for n in 170 * spread / spread.mean()]

@@ -17,8 +17,8 @@ from mindseye.formats.arrays import stacked
 from mindseye.formats.files import write_lines
 from mindseye.formats.tables import read_table
 from mindseye.models import hardware, load, presets, sources
+from mindseye.networks import photos
 from mindseye.networks.clip import Clip
-from mindseye.stage import photos
 
 import baselines
 import numpy as np

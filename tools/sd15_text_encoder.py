@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mindseye.models import sources
 from mindseye.networks.clip import Clip
-from mindseye.networks.gill import TextEncoder
+from mindseye.networks.text_encoder import TextEncoder
 
 import torch
 import torch.nn.functional as F

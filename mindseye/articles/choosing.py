@@ -48,7 +48,7 @@ def concreteness(sbert: str, device: str) -> Appeal:
 
     def appeal(passages: list[Passage]) -> list[float]:
         from mindseye.models import hardware
-        from mindseye.networks.scorers import SentenceEncoder
+        from mindseye.networks.encoders import SentenceEncoder
 
         encoder = SentenceEncoder(sbert, hardware.device(device))
         direction = encoder.meanings(SHOWS).mean(0) - encoder.meanings(TELLS).mean(0)

@@ -76,8 +76,8 @@ class Draft:
         layout.must_be_served(self.images, settings.link)
 
         machine = [f"--device={self.device}", *([f"--batch-size={self.batch_size}"] if self.batch_size else [])]
-        self.drawer = Drawer(self.plan, layout, machine)
-        self.finder = Finder(self.plan, layout, self.device, self.batch_size)
+        self.drawer = Drawer(self.plan, layout, [*machine, "--keep" if flags["keep"] else "--no-keep"])
+        self.finder = Finder(self.plan, layout, self.device, self.batch_size, flags["keep"])
         self.chosen: dict[str, Passage] = {}
 
     def writers_files(self) -> tuple[bytes, bytes]:

@@ -32,8 +32,8 @@ def short(text: str) -> str:
 
 
 class Finder:
-    def __init__(self, plan: Plan, layout: Layout, device: str, batch_size: int | None) -> None:
-        self.plan, self.layout, self.device, self.batch_size = plan, layout, device, batch_size
+    def __init__(self, plan: Plan, layout: Layout, device: str, batch_size: int | None, keep: bool) -> None:
+        self.plan, self.layout, self.device, self.batch_size, self.keep = plan, layout, device, batch_size, keep
 
     @property
     def folder(self) -> Path:
@@ -72,16 +72,17 @@ class Finder:
         """A photograph for each marked place, and `count` more. `taken` passages and `used` photographs have theirs."""
         from mindseye.articles import matching
         from mindseye.models import hardware, sources
-        from mindseye.stage.photos import Library
+        from mindseye.networks.photos import Eye
+        from mindseye.stage.library import Library, in_folder
 
         import numpy as np
 
         settings = self.plan.settings
         clip = sources.find_clip(meant("clip", settings.clip, self.layout.root) or PRESETS[settings.models].clip)
         say(f"illustrate: on {(chosen_hardware := hardware.choose(self.device, settings.precision))}")
-        library = Library(clip, chosen_hardware, self.batch_size or 32)
+        library = Library(Eye(clip, chosen_hardware), self.batch_size or 32, self.keep)
         ours = {made.file for made in self.plan.made.values()}
-        photos = library.folder(self.folder, but=[self.layout.originals], names_not=ours)
+        photos = library.folder(self.folder, in_folder(self.folder, but=[self.layout.originals], names_not=ours))
         names = [self.name(path) for path in photos.paths]
         contents = {self.plan.photos.get(name) for name in used}
         shown = set(re.split(r"""[][()<>"'/|?=\n]""", unquote(own_text)))  # the writer's own pictures are among these
@@ -92,7 +93,7 @@ class Finder:
 
         passages = choosing.spread(passages, MOST_PASSAGES)
         everywhere = [*passages, *marked]
-        fit = matching.fit(library.clip, photos, everywhere)
+        fit = matching.fit(library.eye.clip, photos, everywhere)
         pairs = []
         for column, passage in enumerate(marked, len(passages)):
             named = self.file(passage.marker) if passage.marker and Path(passage.marker).suffix else None

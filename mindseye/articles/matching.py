@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mindseye.articles.article import Passage
 from mindseye.formats.sentences import sentences
 from mindseye.networks.clip import MOST_SENTENCES, Clip
-from mindseye.stage.photos import Photos
+from mindseye.networks.photos import Photos
 
 import numpy as np
 

@@ -25,10 +25,20 @@ def corrected_by_hand(stage: Stage) -> bool:
         record = records.peek(path) if path.exists() else None
         is_whole = record and record.complete and all((path / name).exists() for name in record.files)
         if record and record.stage == "prepare" and is_whole and not records.intact(path, record):
-            if record.digest != stage.digest or not stage.out.exists():
+            if stage.changed() or not stage.out.exists():
                 raise Refusal(f"{path}: edited since prepare.py wrote it; move it away, or choose another --out")
             say(f"{path} was edited since prepare.py wrote it, and is kept as it is")
             return True
+    return False
+
+
+def is_kept(stage: Stage) -> bool:
+    """Rows are otherwise always read again: that is quick, and a picture that could not be fetched gets another try."""
+    is_whole = held_path(stage.out).exists() or not stage.options["hold_out"].value
+    if is_whole and (stage.keep or (stage.finished and stage.finished.kept)) and stage.up_to_date():
+        return True
+    if stage.changed() or stage.edited():
+        stage.explain("all rows")
     return False
 
 
@@ -44,7 +54,8 @@ def write_rows(
             text_digests.append(records.text_digest(row))
             words += len(row.text.split())
     record = stage.filled(records.Prepared(model_set=preset))
-    return replace(record, ids=ids, text_digests=text_digests, experiment=digest(record.experiment, part)), words
+    experiment = digest(record.experiment, part) if part else record.experiment
+    return replace(record, ids=ids, text_digests=text_digests, experiment=experiment), words
 
 
 def save_rows(
@@ -62,7 +73,7 @@ def save_rows(
             written.append((draft, out, *write_rows(draft, out, own, stage, preset, "held" if written else "")))
         reasons = [f"{count:,} dropped: {why}" for why, count in (+dropped).items()]
         if not all(record.ids for _, _, record, _ in written):
-            source = next(option.value[0] for option in stage.options if option.name == "source")
+            source = stage.options["source"].value[0]
             raise Refusal(f"{source}: no row is left ({'; '.join(reasons) or 'it has none'})")
 
         earlier = records.peek(held_out)

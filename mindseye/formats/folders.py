@@ -1,7 +1,10 @@
 """Folders of pictures: ours, which have an index, and other people's."""
 
 import os
+import re
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +12,13 @@ from typing import Any
 from mindseye.console import Refusal
 from mindseye.formats import records
 from mindseye.formats.files import write_lines, write_text
-from mindseye.formats.pictures import SUFFIXES
+from mindseye.formats.pictures import SUFFIXES, is_whole
 from mindseye.formats.rows import read_objects
 
 import msgspec
+
+NAN, BLANKED, BLACK = "NaN in the picture", "blanked by the safety checker", "all black"
+REPLACED = ".replaced"  # the folder, inside one of ours, of the pictures that its rows had before
 
 
 class NoPicture(Refusal):
@@ -40,6 +46,25 @@ def read_index(folder: Path) -> list[Entry]:
         return [msgspec.convert(line, Entry) for _, line in read_objects(folder / "index.jsonl")]
     except msgspec.ValidationError as error:
         raise Refusal(f"{folder / 'index.jsonl'}: not an index of pictures ({error})") from None
+
+
+def index_if_any(folder: Path) -> list[Entry]:
+    with suppress(Refusal, FileNotFoundError):
+        return read_index(folder)
+    return []
+
+
+def set_aside(folder: Path, names: Iterable[str | None]) -> None:
+    for name in filter(None, names):
+        if re.fullmatch(r"[0-9a-f]{16}\.png", name) and (folder / name).exists():
+            (folder / REPLACED).mkdir(exist_ok=True)
+            (folder / name).replace(folder / REPLACED / name)
+
+
+def bring_back(folder: Path, names: Iterable[str | None]) -> None:
+    for name in filter(None, names):
+        if (folder / REPLACED / name).exists() and not is_whole(folder / name):
+            (folder / REPLACED / name).replace(folder / name)
 
 
 def write_index(folder: Path, index: list[Entry], page: str) -> None:

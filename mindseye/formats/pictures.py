@@ -116,6 +116,14 @@ def time_taken(path: Path) -> str | None:
     return None
 
 
+def is_whole(png: Path) -> bool:
+    """By its checksums, which is much quicker than decoding it."""
+    with suppress(Unreadable), opened(png) as stored:
+        stored.verify()
+        return True
+    return False
+
+
 def why_unreadable(path: Path) -> str | None:
     try:
         open_picture(path, at_least=8)

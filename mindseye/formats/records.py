@@ -24,6 +24,7 @@ class Model:
 
 
 RETRIEVED = Model("retrieved photographs")  # in place of a renderer
+UNKNOWN = Model("an encoder of your own")  # behind an array that has no record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +39,10 @@ class Record:
     options: dict[str, Any] = field(default_factory=dict)
     model_set: str | None = None  # the preset
     models: dict[str, Model] = field(default_factory=dict)
-    digest: str = ""  # of decided_by
-    decided_by: dict[str, str] = field(default_factory=dict)  # each input, model, option and function -> its digest
+    decided_by: dict[str, str] = field(default_factory=dict)  # each input, model and option -> its digest
+    code: dict[str, str] = field(default_factory=dict)  # each file that the script imports -> its digest
+    digest: str = ""  # of those two, as they were when it was made
+    kept: bool = False  # other code made some of it, and --keep has counted that as `code`
     experiment: str = ""  # as `digest`, but the same for runs that differ only in a seed, here or in an earlier stage
     ids: list[str] = field(default_factory=list)
     text_digests: list[str] = field(default_factory=list)
@@ -83,14 +86,13 @@ class Pictured(Record):
 class Encoded(Record):
     STAGES = ("features",)
     kind: str  # pictures or captions
-    keys: list[str]  # for each line, a digest of the model's revision and of what it encoded
-    shape: list[int]
+    keys: list[str] = field(default_factory=list)  # for each line, a digest of the model's revision and its input
+    shape: list[int] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
-    encoded_by: str = ""  # a digest of the code and the settings, which says whether the lines can be used again
     text_encoder: str = ""  # a digest of its weights
     drawn_by: Model | None = None
     folder: str | None = None  # of the pictures, from the array's folder
-    folder_digest: str = ""
+    folder_digest: str = ""  # of its index
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,8 +229,18 @@ def intact(out: Path, record: Record) -> bool:
     return same_size and (not record.content or record.content == content(out, record.files))
 
 
+def as_json(record: Any) -> str:
+    return json.dumps(msgspec.to_builtins(record), allow_nan=False) + "\n"
+
+
 def write(out: Path, record: Record) -> None:
-    write_text(record_path(out), json.dumps(msgspec.to_builtins(record), allow_nan=False) + "\n")
+    write_text(record_path(out), as_json(record))
+
+
+def amend(out: Path, **fields: Any) -> None:
+    stored = json.loads(record_path(out).read_bytes())
+    if (amended := stored | msgspec.to_builtins(fields)) != stored:
+        write_text(record_path(out), as_json(amended))
 
 
 @contextmanager
@@ -249,14 +261,15 @@ def publish(draft: Path, out: Path, record: Record) -> None:
     finished = replace(record, complete=True, files=names, bytes=size(draft, names), content=content(draft, names))
     if draft.is_dir():
         out.mkdir(exist_ok=True)
-        old = set(last.files if (last := peek(out)) else [])
+    old = set(last.files if (last := peek(out)) else [])
+    with drafted(record_path(out)) as next_record:
+        next_record.write_bytes(as_json(finished).encode())  # first, so that a full disk finds nothing changed yet
         write(out, replace(record, complete=False, files=sorted(old.union(names))))
-        for name in names:
-            (draft / name).replace(out / name)
-        outdated = old.difference(names)
-        for file in [file for file in out.iterdir() if file.name in outdated]:
-            file.unlink()
-    else:
-        write(out, replace(record, complete=False))
-        draft.replace(out.resolve())
-    write(out, finished)
+        if draft.is_dir():
+            for name in names:
+                (draft / name).replace(out / name)
+            for file in [file for file in out.iterdir() if file.name in old.difference(names)]:
+                file.unlink()
+        else:
+            draft.replace(out.resolve())
+        next_record.replace(record_path(out).resolve())

@@ -15,6 +15,7 @@ from mindseye.formats.scores import Scores, read_scores
 class ScoreFile:
     path: Path
     scores: Scores
+    experiment: str  # the same for runs that differ only in their seeds
     texts: dict[str, str]  # id -> a digest of the row's text
     rows: dict[str, dict[str, Any]]  # id -> the row's own values
 
@@ -34,7 +35,8 @@ def read_runs(paths: list[Path]) -> list[ScoreFile]:
     for path in {path.resolve(): path for path in paths if not path.name.endswith(records_caught)}.values():
         record, scores = records.read(path, records.Scored), read_scores(path)
         texts = dict(zip(record.ids, record.text_digests, strict=True))
-        runs.append(ScoreFile(path, scores, texts, {row["id"]: row for row in scores.rows}))
+        experiment = record.experiment or scores.run.group or str(path)
+        runs.append(ScoreFile(path, scores, experiment, texts, {row["id"]: row for row in scores.rows}))
     if not runs:
         raise Refusal("report.py needs at least one file of scores")
     return runs
@@ -71,8 +73,7 @@ def grouped(runs: list[ScoreFile]) -> list[Group]:
     must_compare(runs)
     groups: dict[tuple[str, str], list[ScoreFile]] = {}
     for run in runs:
-        made = run.scores.run
-        repeats = groups.setdefault((made.name, made.group or str(run.path)), [])
+        repeats = groups.setdefault((run.scores.run.name, run.experiment), [])
         if twin := next((other for other in repeats if is_same_run(other, run)), None):
             say(f"{run.path} is the same run as {twin.path}, and counts once")
         else:

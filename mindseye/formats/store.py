@@ -5,35 +5,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mindseye.console import rank
+
+def append(file: Path, results: dict[str, Any]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("ab") as lines:
+        lines.write(b"\n" + json.dumps(results).encode())
+
+
+def appended(file: Path) -> dict[str, Any]:
+    results = {}
+    with file.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # a line that a kill or a full disk cut short
+                results.update(json.loads(line))
+    return results
 
 
 class Store(dict[str, Any]):
-    """Each process appends to a file of its own, PATH.0, PATH.1 and so on, and reads everyone's."""
-
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.reload()
-
-    def files(self) -> list[Path]:
-        siblings = self.path.parent.iterdir() if self.path.parent.is_dir() else []
-        own = [file for file in siblings if file.stem == self.path.name and file.suffix[1:].isdigit()]
-        return sorted(own, key=lambda file: file.stat().st_mtime_ns)
-
-    def reload(self) -> None:
-        for file in self.files():
-            with file.open("rb") as lines:
-                for line in lines:
-                    with suppress(ValueError):  # a line that a kill or a full disk cut short
-                        self.update(json.loads(line))
+        self.file = path.with_name(f"{path.name}.0")
+        self.update(appended(self.file) if self.file.exists() else {})
 
     def add(self, results: dict[str, Any]) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{self.path}.{rank()}", "ab") as file:
-            file.write(b"\n" + json.dumps(results).encode())
+        append(self.file, results)
         self.update(results)
-
-    def delete(self) -> None:
-        for file in self.files():
-            file.unlink()
-        self.clear()

@@ -6,7 +6,7 @@ import os
 import platform
 import shutil
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -21,9 +21,12 @@ INSTALL_OLDER_CUDA = (
 
 @dataclass(frozen=True)
 class Hardware:
-    device: torch.device
+    """Only `dtype` is compared. The rest changes how a result is reached, and is no reason to do the work again."""
+
+    device: torch.device = field(compare=False)
     dtype: torch.dtype = torch.float32  # what the arithmetic is done in
-    may_round: bool = False  # a large model's weights may be stored in half precision, whatever the arithmetic is
+    may_round: bool = field(default=False, compare=False)  # a renderer's weights may be stored in half precision
+    threads: int | None = field(default=os.cpu_count(), compare=False)  # that decode pictures
 
     def __str__(self) -> str:
         return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}"
@@ -88,24 +91,6 @@ def half_precision(on: torch.device) -> torch.dtype:
         abilities = torch.cpu.get_capabilities()
         return torch.bfloat16 if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else torch.float32
     return torch.bfloat16 if on.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
-
-
-def gather(own: list[Any]) -> list[Any]:
-    """Every process's list, joined. It waits for them all."""
-    if processes() == 1:
-        return own
-    from accelerate.utils import gather_object
-
-    return gather_object(own)
-
-
-def sum_gradients(accelerator: Any, weights: list[torch.nn.Parameter]) -> None:
-    """In one message. Unlike DistributedDataParallel, it allows any number of backward passes, even none."""
-    if accelerator.num_processes > 1:
-        own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-        total = accelerator.reduce(torch.cat([gradient.flatten() for gradient in own]))
-        for weight, gradient in zip(weights, total.split([weight.numel() for weight in weights]), strict=True):
-            weight.grad = gradient.view_as(weight)
 
 
 def release() -> None:

@@ -3,6 +3,7 @@
 The libraries take seconds to import, so each is imported by the loader that needs it.
 """
 
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -110,6 +111,31 @@ def pipeline_parts(source: Source) -> dict[str, Any]:
         return {} if is_ofa(name) else dict(fetched(diffusers().DiffusionPipeline.load_config, name))
 
 
+def own_sampling(source: Source) -> dict[str, Any]:
+    """The steps and the guidance that a pipeline takes when it is given none."""
+    with source.opened():
+        call = inspect.signature(getattr(diffusers(), pipeline_parts(source)["_class_name"]).__call__)
+    defaults = {name: one.default for name, one in call.parameters.items() if isinstance(one.default, int | float)}
+    return {name: defaults[name] for name in ("num_inference_steps", "guidance_scale") if name in defaults}
+
+
+def latent_side(pipeline_class: str, sample_size: int) -> int:
+    """An LCM draws 512 px unless --size says otherwise: its own 768 is 2.5 times the work."""
+    return 64 if (pipeline_class, sample_size) == ("LatentConsistencyModelPipeline", 96) else sample_size
+
+
+def own_size(source: Source) -> tuple[int, int] | None:
+    """In pixels, of what Stable Diffusion and its like draw when they are given no size."""
+    parts = pipeline_parts(source)
+    if "unet" not in parts or not str(parts["_class_name"]).startswith(("StableDiffusion", "LatentConsistency")):
+        return None
+    with source.opened() as name:
+        unet = fetched(diffusers().UNet2DConditionModel.load_config, name, subfolder="unet")
+        vae = fetched(diffusers().AutoencoderKL.load_config, name, subfolder="vae")
+        side = latent_side(parts["_class_name"], unet["sample_size"]) * 2 ** (len(vae["block_out_channels"]) - 1)
+    return side, side
+
+
 def lean_unet(name: str, dtype: torch.dtype) -> dict[str, Any]:
     """diffusers would hold the whole float32 file beside its half-precision copy. We read a tensor at a time."""
     from safetensors import safe_open
@@ -140,8 +166,8 @@ def pipeline(source: Source, hardware: Hardware) -> Any:
         parts = lean_unet(name, stored_as) if is_lean else {}
         loaded = fetched(diffusers().AutoPipelineForText2Image.from_pretrained, name, dtype=stored_as, **parts)
     loaded.set_progress_bar_config(disable=True)
-    if type(loaded).__name__ == "LatentConsistencyModelPipeline" and loaded.unet.config.sample_size == 96:
-        loaded.unet.register_to_config(sample_size=64)  # 512 px unless --size says otherwise: 768 is 2.5 times the work
+    if unet := getattr(loaded, "unet", None):
+        unet.register_to_config(sample_size=latent_side(type(loaded).__name__, unet.config.sample_size))
     for name, part in loaded.components.items():
         if name in ("unet", "vae") and hardware.device.type != "mps":
             part.to(memory_format=torch.channels_last)  # the layout that convolutions are fast in

@@ -1,20 +1,15 @@
-"""The three presets of --models. They are data: a script runs the same code for each."""
+"""The three presets of --models. They are data, in presets.toml: a script runs the same code for each."""
 
-from dataclasses import dataclass, replace
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
-@dataclass(frozen=True)
-class Schedule:
-    epochs: int
-    batch_size: int
-    rate: float
-    warmup: int  # steps
-    decay: bool = True  # after the warm-up the rate falls linearly to 0
 
-    def with_flags(self, **flags: Any) -> "Schedule":
-        """A flag that was left out is None, and changes nothing."""
-        return replace(self, **{name: value for name, value in flags.items() if value is not None})
+def table(preset: str, part: str) -> dict[str, Any]:
+    return TABLES["paper"][part] | TABLES[preset].get(part, {})
 
 
 @dataclass(frozen=True)
@@ -31,92 +26,11 @@ class Preset:
     text_bertscore: str
     sbert: str
     lpips: str
+    mapper_layers: int  # of iNLG's
     batch_size: int  # pictures or LLM prompts at a time
-    # picture -> text
-    mapper_layers: int
-    pretrain: Schedule
-    pretrain_tunes_lm: bool
-    finetune: Schedule  # a task may shorten the warm-up
-    # long text -> picture
-    gill: Schedule
-    gill_inner_rate: float  # of the mapper's inner layers, as a share of the rate
-    gill_width: int
-    gill_layers: int
-    gill_tokens: int
-    gill_reads_title: bool
 
 
-PAPER = Preset(
-    name="paper",
-    llm="lmsys/vicuna-7b-v1.5",
-    renderer="stable-diffusion-v1-5/stable-diffusion-v1-5",
-    clip="ViT-B-32-quickgelu",
-    scoring_clip="ViT-L-14-quickgelu",
-    gpt2="openai-community/gpt2",
-    bart="facebook/bart-base",
-    captioner="Salesforce/blip2-opt-2.7b",  # the paper names no checkpoint
-    caption_bertscore="microsoft/deberta-xlarge-mnli",
-    text_bertscore="FacebookAI/roberta-large",
-    sbert="sentence-transformers/all-mpnet-base-v2",
-    lpips="alexnet",
-    batch_size=4,
-    mapper_layers=8,
-    pretrain=Schedule(epochs=5, batch_size=40, rate=2e-5, warmup=5000),  # a guess: iNLG's were not released
-    pretrain_tunes_lm=True,
-    finetune=Schedule(epochs=20, batch_size=8, rate=2e-5, warmup=400),
-    gill=Schedule(epochs=15, batch_size=16, rate=3e-4, warmup=0, decay=False),  # Mitra et al., section 4.3
-    gill_inner_rate=1.0,
-    gill_width=512,
-    gill_layers=4,
-    gill_tokens=2048,
-    gill_reads_title=False,
-)
-LAPTOP = replace(
-    PAPER,
-    name="laptop",
-    llm="Qwen/Qwen3-1.7B",
-    renderer="SimianLuo/LCM_Dreamshaper_v7",
-    scoring_clip="ViT-B-32-quickgelu",
-    captioner="Salesforce/blip-image-captioning-base",
-    caption_bertscore="FacebookAI/roberta-base",
-    text_bertscore="FacebookAI/roberta-base",
-    batch_size=2,
-    gill_reads_title=True,
-)
-POCKET = Preset(
-    name="pocket",
-    llm="HuggingFaceTB/SmolLM2-135M-Instruct",
-    renderer="pocket:diffusion",
-    clip="pocket:clip",
-    scoring_clip="pocket:clip",
-    gpt2="distilbert/distilgpt2",
-    bart="facebook/bart-base",
-    captioner="pocket:blip2",
-    caption_bertscore="distilbert/distilbert-base-uncased",
-    text_bertscore="distilbert/distilbert-base-uncased",
-    sbert="sentence-transformers/all-MiniLM-L6-v2",
-    lpips="pocket:untrained-alexnet",
-    batch_size=8,
-    mapper_layers=2,
-    pretrain=Schedule(epochs=1, batch_size=16, rate=3e-4, warmup=20),
-    pretrain_tunes_lm=False,
-    finetune=Schedule(epochs=4, batch_size=8, rate=1e-4, warmup=5),
-    gill=Schedule(epochs=6, batch_size=16, rate=1e-3, warmup=10),
-    gill_inner_rate=0.01,  # at the full rate they learn a thousand rows by heart
-    gill_width=512,
-    gill_layers=1,
-    gill_tokens=128,
-    gill_reads_title=True,
-)
-PRESETS = {preset.name: preset for preset in (PAPER, LAPTOP, POCKET)}
-
-# Steps and guidance belong to a renderer, whichever preset it is used with, and are looked up by the last part of its
-# name. Any other renderer keeps its pipeline's defaults.
-SAMPLING = {
-    "stable-diffusion-v1-5": (50, 7.5),
-    "LCM_Dreamshaper_v7": (4, 8.0),
-    "pocket:diffusion": (8, 1.5),
-    "sd-turbo": (1, 0.0),
-    "sdxl-turbo": (1, 0.0),
-}
+PRESETS = {name: Preset(name, **table(name, "models")) for name in ("paper", "laptop", "pocket")}
+PAPER, LAPTOP, POCKET = PRESETS.values()
+SAMPLING: dict[str, dict[str, Any]] = TABLES["sampling"]
 RELEASED_GILL_LLM = "facebook/opt-6.7b"

@@ -27,7 +27,7 @@ def paper_line(scores: Scores) -> tuple[str, dict[str, float]] | None:
     """None, unless the run was drawn and scored with the paper's own models and settings."""
     run = scores.run
     names = {role: model.name for role, model in run.models.items()}
-    sampling = dict(zip(("num_inference_steps", "guidance_scale"), SAMPLING[Path(PAPER.renderer).name], strict=True))
+    sampling = SAMPLING[Path(PAPER.renderer).name]
     same_scorers = all(model.name == SCORERS.get(role) for role, model in scores.scorers.items())
     same_drawing = (names.get("renderer"), run.sampling, run.best_of) == (PAPER.renderer, sampling, 1)
     own_words = any(run.options.get(flag) for flag in ("style", "prompts", "instruction"))

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,15 @@ from mindseye import pocket
 from mindseye.console import Refusal, causes, out_of_memory, say
 from mindseye.formats import revisions
 from mindseye.formats.files import cache_folder, require_room
-from mindseye.formats.records import Model
+from mindseye.formats.records import UNKNOWN, Model
 
 WORTH_ANNOUNCING = 10**9  # bytes of a download
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # a hub name, a folder, or pocket:NAME
-    flag: str  # the option that chooses another
+    name: str = field(compare=False)  # a hub name, a folder, or pocket:NAME
+    flag: str = field(compare=False)  # the option that chooses another
     revision: str  # the hub's commit, or a digest of the files
 
     @property
@@ -165,6 +165,8 @@ def find_for(role: str, name: str) -> Source:
 
 def must_match(path: Path, role: str, made_with: Model, given: Model) -> None:
     """Refuse a file made with another model, even of equal width. A hub model may have moved on by a commit."""
+    if UNKNOWN in (made_with, given):
+        return
     on_hub = not given.revision.startswith("files:")
     if not revisions.same(made_with, given) and not (on_hub and made_with.name == given.name):
         other = given.name if given.name != made_with.name else "what that name holds now"

@@ -7,15 +7,11 @@ A picture is always wanted here, so GILL's captioning and retrieval heads and it
 The eight embeddings are a tensor of their own. The LM's table and tokenizer are never touched, so they cannot drift.
 """
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
 from mindseye.console import Refusal
-from mindseye.formats.files import digest
 from mindseye.models import checkpoints, load, sources
-from mindseye.models.hardware import CPU
-from mindseye.models.sources import Source
 
 import torch
 import torch.nn.functional as F
@@ -176,23 +172,3 @@ def allows_two_passes(lm: Any, img: Tensor) -> bool:
     plain = img_hidden(lm, img, texts)
     error = (img_hidden_after(lm, img, read_paragraphs(lm, texts)) - plain).norm() / plain.norm()
     return bool(error < (1e-3 if lm.dtype == torch.float32 else 0.1))
-
-
-class TextEncoder:
-    """The renderer's text encoder alone. Its states are what GILL learns to imitate."""
-
-    def __init__(self, renderer: Source | str, device: torch.device = CPU.device) -> None:
-        self.tokenizer, self.model = load.text_encoder(sources.find_renderer(renderer), device)
-        self.shape = (self.tokenizer.model_max_length, self.model.config.hidden_size)  # (77, 768) for SD 1.5
-
-    @torch.no_grad()
-    def __call__(self, texts: list[str]) -> Tensor:
-        """(texts, tokens, width), exactly as the pipeline encodes a prompt."""
-        batch = self.tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt").to(self.model.device)
-        mask = batch.attention_mask if getattr(self.model.config, "use_attention_mask", False) else None
-        return self.model(batch.input_ids, attention_mask=mask)[0].cpu()
-
-    def fingerprint(self) -> str:
-        """Of the weights, so that a copy under another name passes and a fine-tuned twin does not."""
-        matrices = (weight.detach().half().cpu().numpy() for weight in self.model.parameters() if weight.ndim == 2)
-        return digest(sorted(hashlib.sha256(matrix.tobytes()).hexdigest() for matrix in matrices))

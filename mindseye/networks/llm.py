@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -79,11 +80,33 @@ class LLM:
         return [text[start:end] for start, end in pairwise(cuts)]
 
 
-def detect_format(source: Source, tokenizer: Any) -> Format:
+@dataclass(frozen=True)
+class ChosenLLM:
+    """All that decides an LLM's answer, apart from the question."""
+
+    source: Source
+    format: Format
+    hardware: Hardware
+    max_tokens: int
+    batch_size: int = field(compare=False)
+
+    def load(self) -> LLM:
+        return LLM(self.source, self.format, self.hardware, self.max_tokens)
+
+    def load_body(self) -> tuple[Any, Any]:
+        """For GILL: the tokenizer, and the model without its output layer."""
+        return load.tokenizer(self.source), load.llm_body(self.source, self.hardware)
+
+
+def is_vicuna(source: Source) -> bool:
     name = source.short_name
     if (config := Path(source.name) / "config.json").is_file():
         name += json.loads(config.read_bytes()).get("_name_or_path", "")
-    if "vicuna" in name.lower():
+    return "vicuna" in name.lower()
+
+
+def detect_format(source: Source, tokenizer: Any) -> Format:
+    if is_vicuna(source):
         return "vicuna"
     return "chat" if tokenizer.chat_template else "plain"
 

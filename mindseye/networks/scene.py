@@ -11,12 +11,16 @@ The paper asks for a summary, and gets dates, scores and names that no one can d
 import copy
 import os
 import re
+from collections.abc import Callable, Iterator
 
+from mindseye.console import Batches
 from mindseye.formats.rows import Row
 from mindseye.formats.sentences import FULL_STOP
 from mindseye.models.forking import fork
-from mindseye.networks.llm import LLM, one_sentence
-from mindseye.networks.scorers import SentenceEncoder
+from mindseye.models.hardware import Hardware
+from mindseye.models.sources import Source
+from mindseye.networks.encoders import SentenceEncoder
+from mindseye.networks.llm import LLM, ChosenLLM, one_sentence
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +50,28 @@ CANDIDATES = 6
 TOKENS = 10  # of each
 FAVOUR = 3.0  # added to the logit of a word of the text
 USED = -2.0  # and of a word already written
+
+
+def prompts(rows: list[Row], llm: ChosenLLM, sbert: Source, each: Callable[..., list[list[str]]]) -> list[list[str]]:
+    """For each row its prompt, and then the runners-up. `each` is the Stage's."""
+    rows = [
+        Row(row.id, row.text, row.title, row.heading) for row in rows
+    ]  # nothing else is read, so nothing else counts
+    found = each(scenes, rows, llm, batch_size=1)
+    best_first = each(rankings, list(zip(rows, found, strict=True)), sbert, Hardware(llm.hardware.device))
+    return without_repeats(rows, best_first)
+
+
+def scenes(batches: Batches[Row], llm: ChosenLLM) -> Iterator[list[list[str]]]:
+    asked = Scenes(llm.load())
+    for batch in batches:
+        yield [asked.of(row) for row in batch]
+
+
+def rankings(batches: Batches[tuple[Row, list[str]]], sbert: Source, hardware: Hardware) -> Iterator[list[list[str]]]:
+    encoder = SentenceEncoder(sbert, hardware.device)
+    for batch in batches:
+        yield [ranked(encoder, row, found) for row, found in batch]
 
 
 def topic(row: Row) -> str:

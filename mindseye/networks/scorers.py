@@ -3,18 +3,18 @@
 import importlib.metadata
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindseye.console import Refusal, chunks
+from mindseye.console import Refusal
 from mindseye.formats.pictures import open_picture
 from mindseye.models import checkpoints, load, sources
 from mindseye.models.hardware import CPU
 from mindseye.models.sources import Source
+from mindseye.networks.encoders import TokenEncoder
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -30,42 +30,24 @@ ROBERTA_LARGE_BASELINE = 0.83122575  # their mean F1 between unrelated sentences
 
 
 @dataclass(frozen=True)
-class Tokens:
-    states: Tensor  # (tokens, width)
-    is_word: Tensor  # (tokens); False for the start and end tokens
+class Scorer:
+    """A model, found and not yet loaded. Only which one it is decides a score."""
+
+    source: Source
+    device: torch.device = field(compare=False)
+    batch_size: int = field(compare=False)
 
 
-class TokenEncoder:
-    """texts -> the state of each of their tokens, at one layer of a model like BERT."""
-
-    def __init__(self, source: Source, device: torch.device, layer: int, limit: int, lead: str = "") -> None:
-        self.layer, self.limit, self.lead = layer, limit, lead
-        self.tokenizer = load.tokenizer(source)
-        self.model = load.pretrained(source, "AutoModel", device)
-
-    @torch.no_grad()
-    def __call__(self, texts: list[str], batch_size: int = 16) -> list[Tokens]:
-        found = {}
-        for part in chunks(sorted(set(texts), key=lambda text: (len(text), text)), batch_size):  # little padding
-            batch = self.tokenizer(
-                [self.lead + text.strip() if text.strip() else "" for text in part],
-                padding=True, padding_side="right", truncation=True, max_length=self.limit,
-                split_special_tokens=True, return_special_tokens_mask=True, return_tensors="pt",
-            )  # fmt: skip
-            is_word = batch.pop("special_tokens_mask") == 0
-            lengths = batch.attention_mask.sum(1).tolist()
-            layers = self.model(**batch.to(self.model.device), output_hidden_states=True).hidden_states
-            states = layers[self.layer].cpu()  # (texts, longest, width)
-            for i, (text, length) in enumerate(zip(part, lengths, strict=True)):
-                found[text] = Tokens(states[i, :length], is_word[i, :length])
-        return [found[text] for text in texts]
+def usual_layer(source: Source) -> int | None:
+    config = load.config(source)
+    return BERTSCORE_LAYERS.get((config.model_type, config.num_hidden_layers))
 
 
 def bertscore_settings(source: Source, layer: int | None) -> tuple[int, float]:
     """The layer to compare, and the baseline that is published for it, or 0."""
     config = load.config(source)
     family = (config.model_type, config.num_hidden_layers)
-    layer = layer or BERTSCORE_LAYERS.get(family)
+    layer = layer or usual_layer(source)
     if layer is None or layer > config.num_hidden_layers:
         raise Refusal(f"{source.name}: give --bertscore-layer, from 1 to {config.num_hidden_layers}")
     return layer, ROBERTA_LARGE_BASELINE if (*family, layer) == ("roberta", 24, 17) else 0.0
@@ -77,19 +59,6 @@ class BertScoreEncoder(TokenEncoder):
         # As published, RoBERTa's first word gets a space like any other. Some tokenizers state no limit of their own.
         lead = " " if load.config(source).model_type in ("roberta", "gpt2") else ""
         super().__init__(source, device, bertscore_settings(source, layer)[0], limit=512, lead=lead)
-
-
-class SentenceEncoder(TokenEncoder):
-    """Sentence-BERT: trained so that the mean of a text's last states says what it means."""
-
-    def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
-        source = sources.find(source, "--sbert")
-        config = load.config(source)
-        super().__init__(source, device, config.num_hidden_layers, limit=384 if config.model_type == "mpnet" else 256)
-
-    def meanings(self, texts: list[str]) -> Tensor:
-        """(texts, width), each of length 1."""
-        return F.normalize(torch.stack([tokens.states.mean(0) for tokens in self(texts)]))
 
 
 # Left in, these words would be shared by any two captions, and raise every score.

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from mindseye import pocket
-from mindseye.formats.files import cache_folder, whole
+from mindseye.formats.files import cache_folder, digest, file_digest, whole
 
 import torch
 from filelock import FileLock
@@ -65,7 +65,7 @@ def untrained_alexnet(out: Path) -> None:
 
 
 def assemble(name: str, revision: str) -> Path:
-    out = cache_folder() / "pocket" / f"{name}-{revision.removeprefix('files:')}"
+    out = cache_folder() / "pocket" / f"{name}-{digest(revision, file_digest(Path(__file__)), pocket.TEXT_TOWER)}"
     with FileLock(f"{out}.lock"):
         if not out.exists():
             build = {"diffusion": diffusion, "clip": clip, "blip2": blip2, "untrained-alexnet": untrained_alexnet}[name]

@@ -1,94 +1,135 @@
-"""Work that goes row by row. A result is filed under a digest of all that decides it, so it is never stale."""
+"""Work that goes row by row. Each run appends its results to a file of its own, WORK-GIVEN.TIME.CODE.
+
+A result's key is its item. The rest of what decides it is in the file's name, so --keep has only to rename files.
+"""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Protocol, TypeVar, get_args
 
-from mindseye.console import chunks, processes, progress, rank
+from mindseye.console import chunks, processes, progress, rank, wait_for_everyone
+from mindseye.formats import store
 from mindseye.formats.files import digest, file_digest
-from mindseye.formats.rows import Row
-from mindseye.formats.store import Store
 
 import msgspec
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+KEPT = "-kept"  # in the name of a file that other code wrote
+WAY_OUT = "Ctrl-C loses nothing; --keep overlooks changes to the code, and no others."
 
 
 def plain(value: Any) -> Any:
-    """What counts of a value: a file's content, a model's revision, an array's numbers."""
-    if isinstance(value, Row):  # its picture counts only where that is read
-        return value.id, value.text, value.title, value.heading, value.references
+    """What counts of a value: a file's content, an array's numbers, the fields that a dataclass compares."""
     if isinstance(value, Path):
         return file_digest(value) if value.is_file() else ""
     if isinstance(value, list | tuple):
         return [plain(part) for part in value]
-    if hasattr(value, "revision"):
-        return value.revision
+    if isinstance(value, dict):
+        return [plain(pair) for pair in sorted(value.items())]
+    if is_dataclass(value):
+        return [plain(getattr(value, one.name)) for one in fields(value) if one.compare]
     if hasattr(value, "tobytes"):
         return hashlib.sha256(value.tobytes()).hexdigest()
-    if is_dataclass(value):
-        return [plain(getattr(value, one.name)) for one in fields(value)]
-    return value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, str | int | float | None) or type(value).__name__ == "dtype":
+        return value
+    raise TypeError(f"a {type(value).__name__} cannot be compared with the last run's; give plain values or an array")
 
 
-def wait_for_everyone() -> None:
-    if processes() > 1:
-        from mindseye.models import hardware
-
-        hardware.gather([])
-
-
-def share(items: Sequence[Item], batch_size: int) -> list[list[Item]]:
-    """This process's batches. They are the batches that one process would make, so the results are the same too."""
-    wait_for_everyone()  # nobody saves anything until all have seen what is missing
-    return chunks(items, batch_size)[rank() :: processes()]
+def adopt(file: Path, code: str, behind: bool = True) -> None:
+    """Make a file count as that code's. A later time wins, so a 0 before its time puts it `behind` the others."""
+    name, _, when = file.stem.removesuffix(KEPT).rpartition(".")
+    if file.suffix != f".{code}" and rank() == 0:
+        file.replace(file.with_name(f"{name}.{'0' if behind else ''}{when}{KEPT}.{code}"))
 
 
-class Cache(Generic[Item, Result]):
-    """`todo` has this process's share of the items that have no result yet."""
+def name_of(work: Callable[..., Any], given: Sequence[Any]) -> str:
+    if work.__qualname__ != work.__name__:
+        raise TypeError(f"{work.__qualname__} could read more than it is given; define it at the top of its file")
+    if folders := [value for value in given if isinstance(value, Path) and value.is_dir()]:
+        raise TypeError(f"{folders[0]}: a folder has no content to compare; give its files, or a model's Source")
+    return f"{work.__name__}-{digest(plain(given))}"
 
-    def __init__(
+
+class Shelf(Protocol):
+    """For results that have files of their own, such as pictures. The cache keeps only a note of each."""
+
+    def put(self, item: Any, result: Any) -> Any: ...
+    def has(self, note: Any) -> bool: ...
+
+
+@dataclass
+class Cache:
+    folder: Path
+    code: str  # its digest
+    explain: Callable[[str, bool], None]  # is told how much there is to do, and whether other code has done some
+    done_now: int = 0  # by the last call of `each`, in all processes
+    used_kept: bool = False
+
+    def files(self, name: str = "*", code: str = "*") -> list[Path]:
+        return sorted(self.folder.glob(f"{name}.*.{code}"))
+
+    def read(self, name: str, code: str) -> dict[str, tuple[Any, bool]]:
+        """By key: the result, and whether it was kept."""
+        files = self.files(name, code)
+        return {key: (one, file.stem.endswith(KEPT)) for file in files for key, one in store.appended(file).items()}
+
+    def keep(self, finished_by: str = "") -> None:
+        """Where two versions of the code did the same row, the one that made the finished output counts."""
+        for file in self.files():
+            adopt(file, self.code, behind=file.suffix != f".{finished_by}")
+
+    def offer(self, name: str, results: Sequence[tuple[Any, Any]], is_kept: bool) -> None:
+        """Items and their results, from a finished output. They count where no other result is stored."""
+        done = self.read(name, self.code)
+        new = {key: result for item, result in results if (key := digest(plain(item))) not in done}
+        if new and rank() == 0:
+            store.append(self.folder / f"{name}.0{KEPT if is_kept else ''}.{self.code}", msgspec.to_builtins(new))
+
+    def each(
         self,
-        name: str,
-        store: Store,
-        settings: str,
+        work: Callable[..., Iterator[list[Result]]],
         items: Sequence[Item],
-        kind: type[Result],
-        batch_size: int,
+        *given: Any,
+        batch_size: int = 16,
         length: Callable[[Item], int] | None = None,
-        usable: Callable[[Result], bool] | None = None,
-    ) -> None:
-        self.name, self.store, self.settings, self.kind = name, store, settings, kind
-        self.keys = [self.key(item) for item in items]
-        missing = [
-            item
-            for key, item in dict(zip(self.keys, items, strict=True)).items()
-            if key not in store or (usable and not usable(self.result(key)))
-        ]
-        if length:  # like lengths waste little on padding, and the longest show at once whether memory suffices
-            missing.sort(key=length, reverse=True)
-        self.missing = len(missing)  # over all processes
-        self.own_batches = share(missing, batch_size)
-        self.todo = [item for batch in self.own_batches for item in batch]
+        shelf: Shelf | None = None,
+    ) -> list[Result]:
+        """A result for each item, in order. `work(batches, *given)` yields the results of each batch that has none yet.
 
-    def key(self, item: Item) -> str:
-        return digest(self.settings, plain(item))
+        With a `length` the longest go first: like lengths waste little on padding, and memory fails at once or never.
+        """
+        name, keys = name_of(work, given), [digest(plain(item)) for item in items]
+        wait_for_everyone()  # --keep has renamed its files
+        done = self.read(name, self.code)
+        by_key = dict(zip(keys, items, strict=True))
+        missing = [key for key in by_key if key not in done or (shelf and not shelf.has(done[key][0]))]
+        if length:
+            missing.sort(key=lambda key: -length(by_key[key]))
+        self.done_now = len(missing)
+        wait_for_everyone()  # nobody saves until all have seen what is missing
 
-    def result(self, key: str) -> Result:
-        return msgspec.convert(self.store[key], self.kind)
+        if missing:
+            from mindseye.models.hardware import release
 
-    def batches(self) -> Iterator[list[Item]]:
-        return progress(self.own_batches, self.name)
-
-    def save(self, batch: Sequence[Item], results: Sequence[Result]) -> None:
-        self.store.add({self.key(item): msgspec.to_builtins(one) for item, one in zip(batch, results, strict=True)})
-
-    def results(self) -> list[Result]:
-        """One for each item, in order. It waits for the other processes."""
-        if processes() > 1:
+            is_stale = not (self.read(name, "*").keys() - done.keys()).isdisjoint(missing)
+            self.explain(f"{len(missing)} of {len(by_key)} {work.__name__.replace('_', ' ')}", is_stale)
+            file = self.folder / f"{name}.{time.time_ns()}-{rank()}.{self.code}"
+            batches = chunks(missing, batch_size)[rank() :: processes()]  # one process's batches, so its results too
+            answers = work([[by_key[key] for key in batch] for batch in batches], *given) if batches else iter([])
+            for batch, results in zip(progress(batches, work.__name__), answers, strict=True):
+                pairs = zip(batch, results, strict=True)
+                notes = {key: shelf.put(by_key[key], result) if shelf else result for key, result in pairs}
+                store.append(file, msgspec.to_builtins(notes))
+            release()  # the generator has ended, and its model with it
             wait_for_everyone()
-            self.store.reload()
-        return [self.result(key) for key in self.keys]
+            done = self.read(name, self.code)
+
+        self.used_kept |= any(done[key][1] for key in keys)
+        kind = get_args(work.__annotations__.get("return"))  # Iterator[list[Result]]
+        return msgspec.convert([done[key][0] for key in keys], kind[0] if kind and not shelf else list)

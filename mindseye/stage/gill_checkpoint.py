@@ -7,6 +7,7 @@ from mindseye.formats import records
 from mindseye.models import checkpoints, load, sources
 from mindseye.models.presets import RELEASED_GILL_LLM
 from mindseye.networks.gill import GILL
+from mindseye.networks.text_encoder import TextEncoder
 from mindseye.stage.stage import Stage
 
 
@@ -21,7 +22,8 @@ class GillCheckpoint:
             raise Refusal(f"{path}: {records.record_path(path).name} is missing; it says which models this is for")
         self.model = GILL.read(path)
         stage.note_input(path, path, record)
-        self.renderer = record.models["renderer"].name if record else None
+        is_known = record and record.models["renderer"] != records.UNKNOWN  # not so if the targets had no record
+        self.renderer = record.models["renderer"].name if record and is_known else ""
         self.reads_title = record.reads_title if record else False
         self.max_tokens = record.max_tokens if record else 2048
         self.curves = record.curves if record else None
@@ -35,8 +37,14 @@ class GillCheckpoint:
             raise Refusal(f"{path}: GILL's released checkpoint is for an OPT {width} wide, not for {self.llm.name}")
 
     def must_fit(self, renderer: str, shape: tuple[int, ...], fingerprint: str) -> None:
-        """Refuse a text encoder other than the one that the mapper imitates. The released file tells only its shape."""
+        """Refuse a text encoder other than the one that the mapper imitates. Without a record, only its shape tells."""
         own = (self.model.mapper.query_embs.shape[1], self.model.mapper.model.out_features)
-        if own != tuple(shape) or (self.record and self.record.text_encoder != fingerprint):
-            made_for = self.renderer or "Stable Diffusion 1.5"
-            raise Refusal(f"{self.path}: made for the text encoder of {made_for}, not for that of {renderer}")
+        made_with = self.record.text_encoder if self.record else ""
+        if own != tuple(shape) or (made_with and fingerprint and made_with != fingerprint):
+            made_for = self.renderer or ("your own targets" if self.record else "Stable Diffusion 1.5")
+            sizes = f"states of {own[0]} x {own[1]}"
+            raise Refusal(f"{self.path}: made for the text encoder of {made_for} ({sizes}), not for that of {renderer}")
+
+    def must_fit_renderer(self, renderer: sources.Source) -> None:
+        encoder = TextEncoder(renderer)
+        self.must_fit(renderer.name, encoder.shape, encoder.fingerprint())

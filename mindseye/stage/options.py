@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 from mindseye.console import Refusal
 
+from tyro.conf import arg
+
 T = TypeVar("T")
 
 
@@ -21,15 +23,10 @@ class Range:
         return math.isfinite(value) and (value > 0 or (self.zero and value == 0)) and value <= self.most
 
 
-@dataclass(frozen=True)
-class Mark:
-    meaning: str
-
-
-UNCOUNTED = Mark("changing it is no reason to do the work again")
-MEMORY = Mark("lowering it saves memory")
-SEED = Mark("runs that differ only in it are repeats of one experiment")
-PRIVATE = Mark("it is kept out of records, which get passed around")
+UNCOUNTED = "changing it is no reason to do the work again"
+MEMORY = "lowering it saves memory"
+SEED = "runs that differ only in it are repeats of one experiment"
+PRIVATE = "it is kept out of records, which get passed around"
 
 Count = Annotated[int, Range("more than 0")]
 Natural = Annotated[int, Range("0 or more", zero=True)]
@@ -48,12 +45,15 @@ PresetName = Resolved[Literal["paper", "laptop", "pocket"]]
 ModelName = Resolved[str]
 Device = Speed[Literal["auto", "cuda", "mps", "cpu"]]
 Precision = Resolved[Literal["auto", "float32"]]
+KEEP = "Count stored work as today's code's. Changed inputs, options and models are still done again."
+Keep = Annotated[bool, UNCOUNTED, arg(help=KEEP)]
 
 
 @dataclass(frozen=True)
 class Option:
     name: str
     value: Any
+    default: Any
     marks: list[Any]
 
     @property
@@ -61,10 +61,13 @@ class Option:
         return "--" + self.name.replace("_", "-")
 
     @property
+    def is_path(self) -> bool:
+        return Path in self.marks or isinstance(self.value, Path)
+
+    @property
     def counts(self) -> bool:
         """A path does not count: what is read from it does."""
-        first = self.value[0] if isinstance(self.value, list) and self.value else self.value
-        return UNCOUNTED not in self.marks and not isinstance(first, Path) and self.value is not None
+        return UNCOUNTED not in self.marks and not self.is_path
 
     @property
     def recorded(self) -> Any:
@@ -84,7 +87,8 @@ def marks_of(hint: Any) -> Iterator[Any]:
 
 def declared(options: Any) -> list[Option]:
     hints = get_type_hints(type(options), include_extras=True)
-    return [Option(one.name, getattr(options, one.name), [*marks_of(hints[one.name])]) for one in fields(options)]
+    marks = {name: list(marks_of(hint)) for name, hint in hints.items()}
+    return [Option(one.name, getattr(options, one.name), one.default, marks[one.name]) for one in fields(options)]
 
 
 def check_ranges(options: object) -> None:
@@ -92,11 +96,6 @@ def check_ranges(options: object) -> None:
         for mark in option.marks:
             if isinstance(mark, Range) and option.value is not None and not mark.holds(option.value):
                 raise Refusal(f"{option.flag} {option.value}: must be {mark.wording}")
-
-
-def given(flag: T | None, default: T) -> T:
-    """The flag's value if it was given, even if that is 0."""
-    return default if flag is None else flag
 
 
 def width_and_height(size: str) -> tuple[int, int]:

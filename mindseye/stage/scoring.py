@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
 from mindseye.console import Refusal, say
 from mindseye.formats import records
-from mindseye.formats.files import relative
-from mindseye.formats.folders import named_by_id, read_folder
+from mindseye.formats.files import file_digest, relative
+from mindseye.formats.folders import named_by_id, read_index
 from mindseye.formats.pictures import why_unreadable
 from mindseye.formats.rows import Row, shuffled_order
 from mindseye.formats.scores import ScoredRun, Scores, write_scores
 from mindseye.models import load
-from mindseye.models.sources import Source
+from mindseye.networks.scorers import Scorer, usual_layer
 from mindseye.stage.stage import Stage
 
 import msgspec
@@ -26,6 +25,15 @@ import msgspec
 Values = Sequence[float | None]
 NEED_REFERENCES = ("bleu_4", "cider", "bertscore", "meteor", "mauve")
 ON_REQUEST = ("meteor", "mauve")
+MODELS = {  # a score -> the flags that name its models, each with its default's name in the preset
+    "clip_sim": {"clip": "scoring_clip"},
+    "lpips": {"lpips": "lpips"},
+    "caption_bertscore": {"captioner": "captioner", "bertscore": "caption_bertscore"},
+    "caption_sbert": {"captioner": "captioner", "sbert": "sbert"},
+    "caption_rouge_l": {"captioner": "captioner"},
+    "bertscore": {"bertscore": "text_bertscore"},
+    "mauve": {"mauve": ""},
+}
 
 
 def mean(values: Values) -> float | None:
@@ -48,16 +56,16 @@ class Pairs:
 
     kind: Literal["texts", "pictures"]
 
-    def __init__(self, stage: Stage, source: Path, rows_path: Path) -> None:
-        stage.refuse_as_input(source, rows_path)
-        self.stage, self.source, self.rows_path = stage, source, rows_path
-        self.all_rows = stage.rows(rows_path)
+    def __init__(self, stage: Stage, options: Any) -> None:
+        stage.refuse_as_input(options.source, options.rows)
+        self.stage, self.options, self.source, self.rows_path = stage, options, options.source, options.rows
+        self.all_rows = stage.rows(options.rows)
         self.made: records.Generated | records.Pictured | None = None
         self.rows: list[Row] = []
         self.names: list[str] = []  # of the scores that are wanted
         self.left_out: dict[str, str] = {}
         self.columns: dict[str, Sequence[Any]] = {}
-        self.scorers: dict[str, Source] = {}
+        self.scorers: dict[str, Scorer] = {}
 
     def keep(self, ids: list[str], why_not: dict[str, str]) -> None:
         """`ids` have an output. Of those, the ones in `why_not` are left out all the same."""
@@ -72,18 +80,28 @@ class Pairs:
         self.stage.is_about(rows)
         self.rows = [rows[i] for i in shuffled_order([row.id for row in rows])]
 
-    def choose(self, known: Sequence[str], usual: Sequence[str], only: Sequence[str], also: Sequence[str]) -> None:
+    def choose(self, known: Sequence[str], usual: Sequence[str]) -> None:
+        only, also = self.options.only, self.options.also
         for flag, names in (("--only", only), ("--also", also)):
             if wrong := [name for name in names if name not in known]:
                 raise Refusal(f"{flag} {wrong[0]}: {self.source} can be scored by {', '.join(known)}")
         self.names = [name for name in known if name in (*(only or usual), *also)]
 
-    def find(self, role: str, name: str, *scores: str) -> None:
-        """The model that these scores need, if any of them is wanted."""
-        if set(scores) & set(self.names):
-            self.scorers[role] = self.stage.model(role, name)
+    def find_scorers(self) -> None:
+        """Only those that the wanted scores need."""
+        stage, options = self.stage, self.options
+        preset, hardware = stage.preset(options.models), stage.hardware(options.device)
+        for role, default in {role: one for name in self.names for role, one in MODELS.get(name, {}).items()}.items():
+            source = stage.model(role, getattr(options, role) or getattr(preset, default))
+            self.scorers[role] = Scorer(source, hardware.device, options.batch_size)
+        if options.bertscore_layer and "bertscore" in self.scorers:
+            is_usual = options.bertscore_layer == usual_layer(self.scorers["bertscore"].source)
+            stage.resolved(bertscore_layer=None if is_usual else options.bertscore_layer)
+        stage.resolved(only=self.names, also=None)
+        stage.note("the run's name", [self.run().name, self.run().seed], but_seeds="any")
 
-    def run(self, name: str | None) -> ScoredRun:
+    def run(self) -> ScoredRun:
+        name = self.options.name
         run = ScoredRun(name=self.source.resolve().stem)
         if made := self.made:
             run = ScoredRun(**vars(made.run), models=made.models, model_set=made.model_set, options=made.options)
@@ -92,8 +110,7 @@ class Pairs:
         label = f"{name}, retrieved" if name and run.retrieved and "retrieved" not in name else name
         return replace(run, name=label or run.name, group=self.stage.experiment)
 
-    def save(self, scores: dict[str, Score], name: str | None) -> None:
-        scores = {key: scores[key] for key in self.names}
+    def save(self, scores: dict[str, Score]) -> None:
         columns = dict(self.columns)
         for key, score in scores.items():
             columns |= score.columns | ({key: score.each} if score.each else {})
@@ -103,7 +120,7 @@ class Pairs:
         filled = self.stage.filled(records.Scored())
         settings = {"model_set": filled.model_set, "models": msgspec.to_builtins(filled.models)}
         if "captioner" in self.scorers:
-            config = load.config(self.scorers["captioner"])  # the published BLIP-2s see through ViT-g, 1408 wide
+            config = load.config(self.scorers["captioner"].source)  # the published BLIP-2s see through ViT-g, 1408 wide
             settings["blip2"] = config.model_type == "blip-2" and config.vision_config.hidden_size == 1408
         has_floor = len(rows) > 1
         written = Scores(
@@ -114,7 +131,7 @@ class Pairs:
             settings=settings | {key: score.settings for key, score in scores.items() if score.settings},
             undefined={key: list(score.each).count(None) for key, score in scores.items() if None in score.each},
             left_out=self.left_out,
-            run=self.run(name),
+            run=self.run(),
             rows=rows,
         )
         self.stage.save(records.Scored(), lambda draft: write_scores(draft, written))
@@ -129,21 +146,18 @@ class Pairs:
 class TextPairs(Pairs):
     kind = "texts"
 
-    def __init__(
-        self, stage: Stage, source: Path, rows_path: Path, known: list[str], only: Sequence[str], also: Sequence[str]
-    ) -> None:
-        super().__init__(stage, source, rows_path)
+    def __init__(self, stage: Stage, options: Any, known: list[str]) -> None:
+        super().__init__(stage, options)
+        source, rows_path = self.source, self.rows_path
         written = stage.texts(source, self.all_rows, rows_path)
         made = self.made = records.read_if_any(source, records.Generated) if source != rows_path else None
 
         unusual, prepared = list(ON_REQUEST), records.peek(rows_path)
-        if not (made and made.run.task == "commongen") and not (
-            prepared and prepared.options.get("set") == "commongen"
-        ):
+        if "commongen" not in (made and made.run.task, prepared and prepared.options.get("set")):
             unusual.append("coverage")
         if not any(row.references for row in self.all_rows if row.id in written):
             unusual += NEED_REFERENCES
-        self.choose(known, [name for name in known if name not in unusual], only, also)
+        self.choose(known, [name for name in known if name not in unusual])
         if "mauve" in self.names and not find_spec("mauve"):
             raise Refusal('mauve needs its library, which is GPL-3: pip install ".[mauve]"')
         if "meteor" in self.names and not shutil.which("java"):
@@ -163,23 +177,25 @@ class TextPairs(Pairs):
         }
 
         # For the report's examples: the pictures that the model saw, if their folder still holds those.
-        folder = source.parent / made.folder if made and made.folder else None
-        if made and folder and (drawn := records.peek(folder)) and drawn.digest == made.folder_digest:
-            files, start = (
-                {entry.id: entry.file for entry in read_folder(folder)[1]},
-                relative(folder, stage.out.parent),
-            )
-            self.columns["picture"] = [f"{start}/{files.get(row.id)}" for row in self.rows]
+        if made and made.folder and (drawn := records.peek(folder := source.parent / made.folder)):
+            index = folder / "index.jsonl"
+            if index.exists() and made.folder_digest in (file_digest(index), drawn.digest):  # 0.2.0 noted the latter
+                files, start = (
+                    {entry.id: entry.file for entry in read_index(folder)},
+                    relative(folder, stage.out.parent),
+                )
+                self.columns["picture"] = [f"{start}/{files.get(row.id)}" for row in self.rows]
+        stage.note("where the pictures lie", self.columns.get("picture"), but_seeds="any")
+        self.find_scorers()
 
 
 class PicturePairs(Pairs):
     kind = "pictures"
 
-    def __init__(
-        self, stage: Stage, source: Path, rows_path: Path, known: list[str], only: Sequence[str], also: Sequence[str]
-    ) -> None:
-        super().__init__(stage, source, rows_path)
-        self.choose(known, known, only, also)
+    def __init__(self, stage: Stage, options: Any, known: list[str]) -> None:
+        super().__init__(stage, options)
+        source, rows_path = self.source, self.rows_path
+        self.choose(known, known)
         why_not = {row.id: "the row has no image" for row in self.all_rows if not row.image}
         if (source / "record.json").exists():
             self.made, index = stage.pictures(source)
@@ -211,3 +227,4 @@ class PicturePairs(Pairs):
             "reference": [relative(path, stage.out.parent) for path in self.real],
         }
         stage.note("where the pictures lie", [self.columns["picture"], self.columns["reference"]], but_seeds="any")
+        self.find_scorers()

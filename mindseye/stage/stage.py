@@ -1,52 +1,44 @@
-"""The books of one run of one script. Whatever the script reads through its Stage decides its output.
+"""The books of one run of one script. It owns no loop, no model and no optimiser.
 
-That is the content of its inputs, its models, its options, and the code that computes the result. The Stage notes a
-digest of each, and compares them with the last run's record. It owns no loop, no model and no optimiser.
+An output is made again when its inputs' content, its models, its options, or a file that its script imports has
+changed. The Stage notes a digest of each, and compares them with the last run's record. --keep overlooks the files.
 """
 
 import functools
+import glob
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from mindseye.console import Refusal, listed, processes, rank, say
+from mindseye.console import Refusal, listed, processes, rank, say, wait_for_everyone
 from mindseye.formats import records
 from mindseye.formats.arrays import Features, read_features
 from mindseye.formats.files import digest, hidden, locked
 from mindseye.formats.folders import Entry, read_folder
-from mindseye.formats.records import Model, R, Record
+from mindseye.formats.records import R, Record
 from mindseye.formats.rows import Row, read_rows, read_texts
-from mindseye.formats.store import Store
 from mindseye.models import sources
 from mindseye.models.presets import PRESETS, Preset
 from mindseye.models.sources import Source
-from mindseye.stage.cache import Cache, Item, Result, plain, wait_for_everyone
-from mindseye.stage.code import behind
+from mindseye.stage import code, earlier
+from mindseye.stage.cache import WAY_OUT, Cache, plain
 from mindseye.stage.options import SEED, check_ranges, declared
 
 if TYPE_CHECKING:
     from mindseye.models.hardware import Hardware
 
-
-class HasOut(Protocol):
-    @property
-    def out(self) -> Path: ...
+T = TypeVar("T")
+Main = Callable[[Any, "Stage"], None]
 
 
-Options = TypeVar("Options", bound=HasOut)
-
-
-def staged(
-    writes: Literal["file", "folder"],
-) -> Callable[[Callable[[Options, "Stage"], None]], Callable[[Options], None]]:
+def staged(writes: Literal["file", "folder"]) -> Callable[[Main], Callable[[Any], None]]:
     """Turns main(options, stage) into main(options): the flags are checked, and --out is locked and claimed."""
 
-    def decorate(main: Callable[[Options, "Stage"], None]) -> Callable[[Options], None]:
+    def decorate(main: Main) -> Callable[[Any], None]:
         @functools.wraps(main)
-        def with_stage(options: Options) -> None:
+        def with_stage(options: Any) -> None:
             check_ranges(options)
             with locked(options.out):
                 main(options, Stage(options, main, options.out, folder=writes == "folder"))
@@ -58,13 +50,17 @@ def staged(
 
 class Stage:
     def __init__(self, options: object, main: Callable[..., None], out: Path, folder: bool) -> None:
-        self.name = Path(inspect.getfile(main)).stem
-        self.main, self.out, self.folder = main, out, folder
-        self.options = declared(options)
+        script = Path(inspect.getfile(main))
+        self.name, self.code = script.stem, code.imported_by(script)
+        self.out, self.folder = out, folder
+        self.options = {option.name: option for option in declared(options)}
+        self.keep: bool = getattr(options, "keep", False)
         self.previous = records.claim(out, self.name, folder)
-        self.preset_chosen: Preset | None = None
+        self.finished = self.previous if self.previous and self.previous.complete else None
+        self.model_set: str | None = None
         self.presets_named: list[str] = []  # by the inputs' records
-        self.models: dict[str, Model] = {}
+        self.sources: dict[str, Source] = {}  # the models, by role
+        self.inputs: dict[Path, str] = {}  # each file that was read -> what it is to this output
         self.row_ids: list[str] = []
         self.text_digests: list[str] = []
         self.explained = False
@@ -72,10 +68,17 @@ class Stage:
         # seeds left out, this stage's and the earlier ones', so that report.py can tell repeats of one experiment.
         self.decided_by: dict[str, str] = {}
         self.but_seeds: dict[str, str] = {}
-        for option in self.options:
-            if option.counts:
-                self.note(option.flag, option.value, but_seeds="any" if SEED in option.marks else None)
-        self.note_code(main)
+        self.resolved(**{name: option.value for name, option in self.options.items() if option.counts})
+
+        self.cache = Cache(out / ".work" if folder else hidden(out, "work"), digest(self.code), self.explain)
+        self.each = self.cache.each
+        self.shared = Cache(out.parent / ".seen" / self.name, digest(self.code), self.explain)  # with its neighbours
+        if self.finished and not out.exists() and rank() == 0:  # it was deleted, in order to start afresh
+            made_at = records.record_path(out).stat().st_mtime_ns
+            for file in [file for file in self.cache.files() if file.stat().st_mtime_ns <= made_at]:
+                file.unlink()
+        for cache in (self.cache, self.shared) if self.keep else ():
+            cache.keep(digest(self.finished.code) if self.finished else "")
 
     # ---- What decides the output
 
@@ -83,25 +86,39 @@ class Stage:
         self.decided_by[what] = digest(plain(value))
         self.but_seeds[what] = but_seeds or self.decided_by[what]
 
-    def note_code(self, *roots: Any) -> None:
-        for what, value in behind(*roots).digests.items():
-            self.note(what, value)
+    def resolved(self, **values: Any) -> None:
+        """Each counts in place of the flag of its name, so spelling out a default changes nothing."""
+        for name, value in values.items():
+            option = self.options.get(name)
+            what = option.flag if option else f"the setting {name}"
+            self.note(what, value, but_seeds="any" if option and SEED in option.marks else None)
+            if value is None:
+                del self.decided_by[what], self.but_seeds[what]
+
+    def setting(self, name: str, default: T) -> T:
+        """The flag of that name if there is one and it was given, and else the default. Either way it counts."""
+        flag = self.options[name].value if name in self.options else None
+        self.resolved(**{name: default if flag is None else flag})
+        return default if flag is None else flag
+
+    def settings(self, kind: Callable[..., T], defaults: dict[str, Any]) -> T:
+        return kind(**{name: self.setting(name, default) for name, default in defaults.items()})
 
     def note_input(self, path: Path, content: Any, record: Record | None) -> None:
         """An input is known by its flag and not by its path, so moving it costs nothing."""
-        flags = [option.name.replace("_", "-") for option in self.options if option.value is path]
+        flags = [name.replace("_", "-") for name, option in self.options.items() if option.value is path]
         untouched = record and records.intact(path, record)
-        what = f"the content of the {flags[0] if flags else path.name} input"
+        what = self.inputs[path] = f"the content of the {flags[0] if flags else path.name} input"
         self.note(what, content, but_seeds=record.experiment if record and untouched else None)
         if record and record.model_set:  # the rows' preset is the furthest upstream, so any other comes first
-            self.presets_named.insert(
-                len(self.presets_named) if isinstance(record, records.Prepared) else 0, record.model_set
-            )
+            self.presets_named.insert(len(self.presets_named) if record.stage == "prepare" else 0, record.model_set)
 
     def rows(self, path: Path, need: Iterable[str] = ()) -> list[Row]:
         """The first rows read are the ones that the output is about."""
         rows = read_rows(path, need)
-        self.note_input(path, rows, records.read_if_any(path, records.Prepared) if is_prepared(path) else None)
+        is_prepared = (record := records.peek(path)) and record.stage != "generate"  # texts may serve as rows too
+        words = [(row.id, row.text, row.title, row.heading, row.references) for row in rows]
+        self.note_input(path, words, records.read(path, records.Prepared) if is_prepared else None)
         if not self.row_ids:
             self.is_about(rows)
         return rows
@@ -111,6 +128,7 @@ class Stage:
         record = records.peek(rows_path)
         sampled = record and records.intact(rows_path, record) and record.options.get("fraction") != 1
         self.note("a row's picture", pictures, but_seeds="any" if sampled else None)
+        self.inputs |= {path: "a row's picture" for path in pictures if isinstance(path, Path)}
 
     def is_about(self, rows: Sequence[Row]) -> None:
         self.row_ids, self.text_digests = [row.id for row in rows], [records.text_digest(row) for row in rows]
@@ -133,7 +151,7 @@ class Stage:
 
     def pictures(self, folder: Path) -> tuple[records.Pictured, list[Entry]]:
         record, index = read_folder(folder)
-        self.note_input(folder, [(entry, folder / (entry.file or "")) for entry in index], record)
+        self.note_input(folder, [(entry, folder / entry.file if entry.file else "") for entry in index], record)
         if not self.row_ids:  # a folder knows its rows only through its record
             self.row_ids, self.text_digests = record.ids, record.text_digests
         return record, index
@@ -145,20 +163,15 @@ class Stage:
         return record
 
     def preset(self, flag: str | None) -> Preset:
-        """--models, else the preset that the inputs were made with, else paper."""
-        self.preset_chosen = PRESETS[flag or next(iter(self.presets_named), "paper")]
-        self.note("--models", self.preset_chosen.name)
-        for what, value in self.read_by(self.main).items():
-            if what not in self.decided_by:
-                self.note(what, value)
-        return self.preset_chosen
+        """--models, else the preset that the inputs were made with, else paper. Only the values used will count."""
+        self.model_set = flag or next(iter(self.presets_named), "paper")
+        return PRESETS[self.model_set]
 
     def model(self, role: str, name: str) -> Source:
         """Finds a model and notes its revision. Loads nothing. `role` is its flag's name."""
-        source = sources.find_for(role, name)
-        self.models[role] = source.noted
-        self.note(f"--{role}", [source.name, source.revision], but_seeds=source.revision)
-        return source
+        self.sources[role] = sources.find_for(role, name)
+        self.note(f"--{role}", self.sources[role].revision)
+        return self.sources[role]
 
     def hardware(self, device: str, precision: Literal["auto", "float32"] = "float32") -> "Hardware":
         from mindseye.models import hardware  # it imports PyTorch, which prepare.py and report.py do without
@@ -168,132 +181,87 @@ class Stage:
         say(f"{self.name}: on {chosen}" + (f", in {processes()} processes" if processes() > 1 else ""))
         return chosen
 
-    def read_by(self, *roots: Any) -> dict[str, Any]:
-        """Some functions' code, and the options and the preset's settings that this code reads."""
-        code = behind(*roots)
-        found: dict[str, Any] = dict(code.digests)
-        found |= {one.flag: one.value for one in self.options if one.counts and ("Options", one.name) in code.fields}
-        for name, value in vars(self.preset_chosen).items() if self.preset_chosen else ():
-            # A model counts by its revision, and the preset's batch size is a matter of speed.
-            if ("Preset", name) in code.fields and not isinstance(value, str) and name != "batch_size":
-                found[f"the preset's {name}"] = plain(value)
-        return found
+    # ---- What is done already
 
-    def settings(self, code: Sequence[Any], uses: Sequence[Any]) -> str:
-        """All that decides a row's result, apart from the row."""
-        return digest(self.read_by(*code), plain(uses))
+    def changed(self) -> list[str]:
+        """The inputs, models and options that are not the last run's."""
+        if self.previous and not self.previous.code:
+            return earlier.changed(self.out, self.previous, self.filled(Record()), self.options, self.inputs)
+        return differing(self.decided_by, self.previous.decided_by if self.previous else {})
 
-    @property
-    def digest(self) -> str:
-        return digest(self.decided_by)
+    def edited(self) -> list[str]:
+        """The files that are not the last run's, unless --keep overlooks them."""
+        if self.keep or not self.previous:
+            return []
+        return differing(self.code, self.previous.code) if self.previous.code else ["mindseye's version"]
+
+    def up_to_date(self, remark: str = "", also: Callable[[], bool] = lambda: True) -> bool:
+        last = self.finished
+        done = last and not self.edited() and not self.changed() and records.intact(self.out, last) and also()
+        wait_for_everyone()  # all decide before any writes
+        if last and done and rank() == 0:
+            now, kept = self.filled(Record()), last.kept or last.code != self.code
+            moved = {role: replace(last.models[role], name=model.name) for role, model in now.models.items()}
+            same = {key: getattr(now, key) for key in ("decided_by", "code", "experiment")}
+            model_set = now.model_set or last.model_set
+            records.amend(self.out, **same, kept=kept, models=last.models | moved, model_set=model_set)
+            say(f"{self.out} is up to date{remark}" + (" (kept from other code)" if kept else ""))
+        return bool(done)
+
+    def explain(self, amount: str, is_stale: bool = False) -> None:
+        """One line before work is done again. `is_stale` says that other code has done some of it."""
+        if self.explained or not (self.finished or is_stale):
+            return
+        self.explained = True
+        changes = (self.changed() if self.finished else []) + (self.edited() or (["the code"] if is_stale else []))
+        why = f"{listed(changes)} changed" if changes else "part of it is missing or altered"
+        say(f"{self.out}: working again, since {why}. To do: {amount}. {WAY_OUT}")
+
+    # ---- The output
 
     @property
     def experiment(self) -> str:
-        return digest(self.but_seeds)
-
-    # ---- What is done already
-
-    def up_to_date(self) -> bool:
-        done = self.previous and self.previous.digest == self.digest and records.intact(self.out, self.previous)
-        wait_for_everyone()  # all decide before any writes
-        if done:
-            say(f"{self.out} is up to date")
-        else:
-            self.explain()
-        return bool(done)
-
-    def explain(self) -> None:
-        """One line on why finished work is being done again."""
-        if self.explained or not (self.previous and self.previous.complete):
-            return
-        self.explained, before = True, self.previous.decided_by
-        changed = [what for what, value in self.decided_by.items() if before.get(what) != value]
-        options = {option.flag for option in self.options if not option.counts and option.value is None}
-        changed += [what for what in before if what in options and what not in self.decided_by]
-        if not before:
-            why = "an earlier version of mindseye made it"
-        elif changed:
-            why = f"{listed(changed)} changed"
-        else:
-            why = (
-                "it has one input fewer" if self.previous.digest != self.digest else "part of it is missing or altered"
-            )
-        say(f"{self.out}: working again, since {why}")
-
-    def store(self, name: str) -> Store:
-        store = Store(self.out / f".{name}" if self.folder else hidden(self.out, name))
-        if self.previous and self.previous.complete and not self.out.exists():  # deleted, in order to start afresh
-            wait_for_everyone()
-            store.delete() if rank() == 0 else store.clear()
-        return store
-
-    def cache(
-        self,
-        name: str,
-        items: Sequence[Item],
-        kind: type[Result],
-        code: Callable[..., Any],
-        uses: Sequence[Any],
-        batch_size: int,
-        length: Callable[[Item], int] | None = None,
-        for_neighbours: bool = False,
-    ) -> Cache[Item, Result]:
-        """A result of `kind` for each item, kept from run to run and shared out among processes.
-
-        A result depends on its item, on the function `code` with the options that it reads, and on what else it `uses`.
-        With `for_neighbours`, the other outputs in the same folder get the results too.
-        """
-        settings = self.settings([code], uses)
-        store = Store(self.out.parent / ".seen" / f"{name}-{settings}") if for_neighbours else self.store(name)
-        cache = Cache(name, store, settings, items, kind, batch_size, length)
-        if cache.missing:
-            self.explain()
-        return cache
-
-    # ---- The output
+        return digest(self.but_seeds, self.code)
 
     def filled(self, record: R) -> R:
         return replace(
             record,
             stage=self.name,
-            options={option.name: option.recorded for option in self.options},
-            model_set=record.model_set or (self.preset_chosen.name if self.preset_chosen else None),
-            models=self.models | record.models,
-            digest=self.digest,
+            options={name: option.recorded for name, option in self.options.items()},
+            model_set=record.model_set or self.model_set,
+            models={role: source.noted for role, source in self.sources.items()} | record.models,
             decided_by=self.decided_by,
+            code=self.code,
+            digest=digest(self.decided_by, self.code),
+            kept=self.cache.used_kept or self.shared.used_kept,
             experiment=self.experiment,
             ids=self.row_ids,
             text_digests=self.text_digests,
         )
 
-    def claim_folder(self) -> None:
-        """Before the first picture goes into it. An earlier run's record stays valid until this run finishes."""
-        if not self.previous:
-            self.out.mkdir(parents=True, exist_ok=True)
-            self.previous = self.filled(Record())
-            records.write(self.out, self.previous)
-
     def save(self, record: Record, write: Callable[[Path], object]) -> None:
         """`write` is given a path to write the file or fill the folder at. It becomes --out, whole or not at all."""
         if rank() == 0:
-            with self.draft() as draft:
+            with records.drafted(self.out) as draft:
+                if self.folder:
+                    draft.mkdir()
                 write(draft)
                 records.publish(draft, self.out, self.filled(record))
-            hidden(self.out, "resume").unlink(missing_ok=True)
+            for file in self.resume_files():
+                file.unlink()
 
-    @contextmanager
-    def draft(self) -> Iterator[Path]:
-        with records.drafted(self.out) as draft:
-            if self.folder:
-                draft.mkdir()
-            yield draft
+    def resume_files(self) -> list[Path]:
+        """A trainer's, each RESUME.STEP.CODE. Other inputs, options or models have another name, so none is lost."""
+        return list(self.resume.parent.glob(f"{glob.escape(self.resume.name)}.*"))
+
+    @property
+    def resume(self) -> Path:
+        return hidden(self.out, f"resume-{digest(self.decided_by)}")
 
     def refuse_as_input(self, *paths: Path | None) -> None:
         if any(path and path.resolve() == self.out.resolve() for path in paths):
             raise Refusal(f"{self.out}: is the source too; choose another --out")
 
 
-def is_prepared(path: Path) -> bool:
-    """Texts from generate.py may serve as rows too."""
-    record = records.peek(path)
-    return bool(record and record.stage != "generate")
+def differing(now: dict[str, str], before: dict[str, str]) -> list[str]:
+    return [what for what in now | before if now.get(what) != before.get(what)]

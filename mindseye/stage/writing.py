@@ -6,10 +6,16 @@ from pathlib import Path
 from mindseye.console import Refusal
 from mindseye.formats.arrays import Features
 from mindseye.formats.files import relative
-from mindseye.formats.records import RETRIEVED, Finetuned, Generated, Run
+from mindseye.formats.records import RETRIEVED, Finetuned, Generated, Run, content
 from mindseye.formats.rows import Row
-from mindseye.models.sources import must_match
+from mindseye.models import checkpoints
+from mindseye.models.sources import Source, must_match
 from mindseye.stage.stage import Stage
+
+
+def must_fit(features: Features, visual: Path) -> None:
+    if sizes := checkpoints.read(visual).get("sizes"):
+        features.must_be((sizes["clip_width"],), f"{visual} takes")
 
 
 def features_for(
@@ -21,7 +27,14 @@ def features_for(
         return None
     features = stage.features(path, rows, rows_path)
     must_match(path, "CLIP", features.record.models["clip"], trained.models["clip"])
+    must_fit(features, model / "visual.pt")
+    folder = features.record.folder and relative(path.parent / features.record.folder, stage.out.parent)
+    stage.note("where the pictures lie", [folder, features.record.folder_digest], but_seeds="any")
     return features
+
+
+def source_of(model: Path, trained: Finetuned) -> Source:
+    return Source(str(model.resolve()), "--model", content(model, trained.files))
 
 
 def with_source(run: Run, features: Features | None) -> Run:

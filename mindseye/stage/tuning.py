@@ -1,0 +1,71 @@
+"""The books of finetune.py: its inputs, its settings with their defaults filled in, and the model's record."""
+
+from dataclasses import replace
+from typing import Any
+
+from mindseye.console import Refusal, say
+from mindseye.formats.records import Finetuned, Pretrained, Run
+from mindseye.models.presets import Preset, table
+from mindseye.models.schedules import Schedule
+from mindseye.models.sources import must_match
+from mindseye.networks.inlg import Writer
+from mindseye.networks.tasks import TASKS, Task
+from mindseye.stage.stage import Stage
+from mindseye.stage.steps import Steps
+from mindseye.stage.writing import must_fit, with_source
+
+
+def recipe(stage: Stage, options: Any, preset: Preset) -> tuple[Task, Schedule]:
+    """The task's settings and the preset's schedule, with whatever the flags change."""
+    task, usual = TASKS[options.task], table(preset.name, "finetune")
+    schedule = stage.settings(Schedule, usual | {"warmup": min(usual["warmup"], task.warmup)})
+    contrastive = stage.setting("contrastive", task.contrastive if options.features else 0)
+
+    # The paper counts N out of 20 epochs. A shorter run switches at the same share, and by its last epoch.
+    last_epoch = schedule.epochs - 1
+    switch = stage.setting("switch", min(round(task.switch / 20 * schedule.epochs), last_epoch))
+    if contrastive and switch > last_epoch:
+        raise Refusal(f"--switch {switch}: the last epoch is {last_epoch}; --contrastive 0 turns that loss off")
+
+    lengths = {name: stage.setting(name, getattr(task, name)) for name in ("tokens_in", "tokens_out")}
+    return replace(task, contrastive=contrastive, switch=switch, **lengths), schedule
+
+
+class Tuning:
+    def __init__(self, stage: Stage, options: Any) -> None:
+        self.stage, self.options = stage, options
+        rows = stage.rows(options.rows, need=["text", "references"])
+        pretrained = stage.record(options.mapper, Pretrained) if options.mapper else None
+        self.features = features = stage.features(options.features, rows, options.rows) if options.features else None
+        self.rows = features.rows if features else rows  # a row without a picture is left out
+        preset = stage.preset(options.models)
+        self.task, self.schedule = recipe(stage, options, preset)
+        self.lm = stage.model("lm", options.lm or (preset.bart if self.task.bart else preset.gpt2))
+        self.mapper_layers = preset.mapper_layers
+        if features and pretrained:  # a mapper speaks from one CLIP to one LM
+            must_match(options.mapper, "LM", pretrained.models["lm"], self.lm.noted)
+            must_match(options.mapper, "CLIP", pretrained.models["clip"], features.record.models["clip"])
+            must_fit(features, options.mapper)
+        elif features:
+            stage.resolved(mapper_layers=self.mapper_layers)
+        self.hardware = stage.hardware(options.device, options.precision)
+
+    @property
+    def name(self) -> str:
+        if not self.features:
+            return "text only"
+        if self.options.shuffle_pictures:
+            return "shuffled pictures"
+        return "prefix + contrastive" if self.task.contrastive else "prefix only"
+
+    def save(self, writer: Writer, steps: Steps) -> None:
+        stage, options, task = self.stage, self.options, self.task
+        switch = task.switch if task.contrastive else None
+        run = Run(name=self.name, seed=options.seed, group=stage.experiment, curves=steps.curves(), switch=switch)
+        record = Finetuned(
+            task=options.task, contrastive=task.contrastive, switch=task.switch, shuffled=options.shuffle_pictures,
+            tokens_in=task.tokens_in, tokens_out=task.tokens_out, run=with_source(run, self.features),
+            models=self.features.record.models if self.features else {},
+        )  # fmt: skip
+        stage.save(record, writer.save)
+        say(f"{stage.out}: {self.name}, {steps.examples} examples, {steps.total} steps")
