@@ -166,7 +166,7 @@ def stop_rule(tokenizer: Any, full_stops: int | None, limit: int) -> Ended:
 class Decoding:
     name: str
     beams: int = 1
-    top_p: float = 1.0
+    top_p: float = 0.9
     seed: int = 0
 
 

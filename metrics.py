@@ -287,7 +287,7 @@ def main(options: Options, stage: Stage) -> None:
     """Pair each output with its row, and give each wanted score all the pairs."""
     is_folder = options.source.is_dir()
     pairs = PicturePairs(stage, options, FOR_PICTURES) if is_folder else TextPairs(stage, options, FOR_TEXTS)
-    if stage.up_to_date():
+    if pairs.up_to_date():
         return
 
     torch.backends.cudnn.allow_tf32 = False  # on by default, and only as fine as float16

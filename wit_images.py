@@ -16,17 +16,16 @@ Reads rows, and for gill a checkpoint. Writes a folder of PNG files; its index.h
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from mindseye.console import Batches, Refusal, progress, say
+from mindseye.console import Batches, progress, say
 from mindseye.formats.rows import Row
 from mindseye.networks import gill, scene
 from mindseye.networks.llm import ANSWER_TOKENS, LLM, ChosenLLM, one_sentence
 from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 from mindseye.stage import cli
-from mindseye.stage.drawing import PictureFolder
 from mindseye.stage.options import (
     BatchSize,
     Count,
@@ -39,7 +38,7 @@ from mindseye.stage.options import (
     PresetName,
     Seed,
 )  # fmt: skip
-from mindseye.stage.prompting import Models, run_of, save_prompts
+from mindseye.stage.prompting import Request, must_agree
 from mindseye.stage.stage import Stage, staged
 
 import torch
@@ -100,14 +99,7 @@ class Options:
     keep: Keep = False
 
     def __post_init__(self) -> None:
-        if (self.method == "gill") != bool(self.gill):
-            raise Refusal("--method gill and --gill CHECKPOINT go together")
-        if self.gill and (self.style or self.prompts or not self.draw):
-            raise Refusal("--style, --prompts and --no-draw need a method that writes a prompt, and gill does not")
-        if (self.instruction or self.prompt != 1) and self.method != "zero-shot":
-            raise Refusal("--prompt and --instruction are for --method zero-shot")
-        if self.instruction and self.prompt != 1:
-            raise Refusal("--instruction replaces --prompt; give one of them")
+        must_agree(self)
 
 
 PAPER_PROMPTS = {  # section 4.3
@@ -137,28 +129,24 @@ def captions(batches: Batches[str], instruction: str, chosen: ChosenLLM) -> Iter
         yield [(caption, len(own) > 1) for caption, own in zip(answers, parts, strict=True)]
 
 
-def prompts_for(rows: list[Row], options: Options, models: Models, stage: Stage) -> dict[str, list[str]]:
-    """By row id: its prompt, and then any runners-up."""
+def prompts_for(rows: list[Row], options: Options, request: Request, stage: Stage) -> list[list[str]]:
+    """For each row its prompt, and then any runners-up."""
     match options.method:
         case "zero-shot":
             instruction = (options.instruction or PAPER_PROMPTS[options.prompt]).rstrip(":") + ":\n\n"
-            texts = [row.text for row in rows]
-            said = stage.each(captions, texts, instruction, models.llm, batch_size=models.llm.batch_size, length=len)
-            found = [[caption] for caption, _ in said]
-            cut, empty = sum(was_cut for _, was_cut in said), found.count([""])
-            say(f"{len(rows)} captions; {cut} texts cut at the LLM's limit; {empty} empty answers")
+            texts, llm = [row.text for row in rows], request.llm
+            said = stage.each(captions, texts, instruction, llm, batch_size=llm.batch_size, length=len)
+            written, was_cut = zip(*said, strict=True)
+            say(f"{len(rows)} captions; {sum(was_cut)} texts cut at the LLM's limit; {written.count('')} empty answers")
+            return [[caption] for caption in written]
         case "scene":
-            found = scene.prompts(rows, models.llm, models.sbert, stage.each)
+            return scene.prompts(rows, request.llm, request.sbert, stage.each)
         case "caption":
-            found = [row.references[:1] for row in rows]
+            return [row.references[:1] for row in rows]
         case "title":
-            found = [[row.title] for row in rows]
+            return [[row.title] for row in rows]
         case _:  # truncate: the renderer's tokenizer does the cutting
-            found = [[row.text] for row in rows]
-    # Where the LLM said nothing, the text's first words are better than no picture.
-    return {
-        row.id: own if any(own) else [" ".join(row.text.split()[:30])] for row, own in zip(rows, found, strict=True)
-    }
+            return [[row.text] for row in rows]
 
 
 # ---- From a text to the text encoder's states
@@ -173,8 +161,6 @@ def imagine(batches: Batches[Job], checkpoint: Path, llm: ChosenLLM) -> tuple[di
     for jobs in progress(batches, "reading"):
         ids, lost = gill.tokenise(tokenizer, lm, [job.prompt for job in jobs], llm.max_tokens)
         g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
-        if not g.isfinite().all():
-            raise Refusal(f"{llm.source.name}: its states are NaN or infinite; use --precision float32")
         output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5
         for job, own, tokens_lost in zip(jobs, output, lost, strict=True):
             states[job.id], was_cut[job.id] = own, tokens_lost > 0
@@ -200,38 +186,23 @@ def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture
         yield painter.from_prompts(jobs)
 
 
-def gill_pictures(
-    batches: Batches[Job], renderer: Renderer, checkpoint: Path, llm: ChosenLLM
-) -> Iterator[list[Picture]]:
-    states, was_cut = imagine(batches, checkpoint, llm)  # all at once, so that the LLM is gone when the renderer loads
+def gill_pictures(batches: Batches[Job], renderer: Renderer, file: Path, llm: ChosenLLM) -> Iterator[list[Picture]]:
+    states, was_cut = imagine(batches, file, llm)  # all at once, so that the LLM is gone when the renderer loads
     painter = Painter(renderer, draw)
     for jobs in batches:
-        drawn = painter.paint(jobs, states)
-        yield [replace(picture, cut=was_cut[job.id]) for job, picture in zip(jobs, drawn, strict=True)]
+        yield painter.from_states(jobs, states, was_cut)
 
 
 @staged(writes="folder")
 def main(options: Options, stage: Stage) -> None:
-    rows = stage.rows(options.rows, need=[{"caption": "references", "title": "title"}.get(options.method, "text")])
-    given = stage.texts(options.prompts, rows, options.rows)
-    rest = [row for row in rows if row.id not in given]
-    models = Models(stage, options, writes_prompts=bool(rest))
-    folder, run = PictureFolder(stage), run_of(stage, options, models, len(given))
-    if folder.up_to_date(", 0 drawn now"):
+    request = Request(stage, options)  # the rows, and the models that the method needs
+    if request.up_to_date():
         return
-
-    if models.gill:  # text -> states -> picture
-        models.gill.must_fit_renderer(models.renderer.source)
-        jobs = [Job(row.id, row.paragraph(models.gill.reads_title), row.title, row.text) for row in rows]
-        return folder.fill(gill_pictures, jobs, models.renderer, options.gill, models.llm, run=run)
-
-    # text -> prompt -> picture
-    prompts = {id: [text] for id, text in given.items()} | (prompts_for(rest, options, models, stage) if rest else {})
-    style = f"{options.style}, " if options.style else ""  # first, where no encoder cuts it off
-    if not options.draw:
-        return save_prompts(stage, {row.id: [style + prompt for prompt in prompts[row.id]] for row in rows}, run)
-    jobs = [Job(row.id, style + prompts[row.id][0], row.title, given.get(row.id, row.text)) for row in rows]
-    folder.fill(pictures, jobs, models.renderer, run=run)
+    if options.gill:  # text -> states -> picture
+        request.from_paragraphs(gill_pictures)
+    else:  # text -> prompt -> picture
+        rows = request.unprompted  # all of them, unless --prompts has some
+        request.from_prompts(pictures, prompts_for(rows, options, request, stage) if rows else [])
 
 
 if __name__ == "__main__":

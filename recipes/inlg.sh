@@ -11,6 +11,7 @@
 # CAPTIONS, IMAGES   captioned photographs for the mapper, in the format CAPTION_SET: coco, or vist for commongen
 # PHOTOS             a folder of photographs to find each context's picture in, instead of drawing it
 # ALSO               more scores. Default for paper: mauve (pip install ".[mauve]"), and meteor where Java is installed
+# KEEP               KEEP=1 gives every stage --keep: stored work counts as today's code's
 # LAUNCH             how to start the stages that share out rows, such as "torchrun --nproc-per-node 6"
 # DRAW, ENCODE, PRETRAIN, TUNE, SCORE   more flags for render (or retrieve), features, pretrain_mapper, finetune and metrics
 set -euo pipefail
@@ -18,8 +19,9 @@ TASK=${1:?usage: recipes/inlg.sh activitynet|rocstories|commongen}
 ROOT=$(dirname "$0")/..
 MODELS=${MODELS:-pocket} SEEDS=${SEEDS:-41} OUT=${OUT:-out/$TASK}
 [ -x "$ROOT/.venv/bin/python" ] && PATH=$ROOT/.venv/bin:$PATH
-stage() { echo "+ python $*"; python "$ROOT/$1" "${@:2}"; }
-shared() { echo "+ ${LAUNCH:-python} $*"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}"; }
+[ "${KEEP:-}" = 0 ] && KEEP=""
+stage() { echo "+ python $*${KEEP:+ --keep}"; python "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }
+shared() { echo "+ ${LAUNCH:-python} $*${KEEP:+ --keep}"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }
 
 if [ "$MODELS" = paper ] && [ -z "${ALSO+given}" ]; then
   ALSO=""

@@ -13,6 +13,7 @@
 # VICUNA_TOKENS   512 gives the paper's cut, for a model named Vicuna alone. Default: no such cut
 # EXTRAS    our rows beside the paper's. Default: truncate title scene best-of-4; for paper, none
 # PHOTOS    a folder to retrieve from. Only test.jsonl is needed; GILL writes no prompt to ask with, and is left out
+# KEEP      KEEP=1 gives every stage --keep: stored work counts as today's code's
 # LAUNCH    how to start the stages that share out work, such as "torchrun --nproc-per-node 6"
 # PREPARE, ENCODE, TUNE, DRAW, FIND, SCORE   more flags for prepare, features, wit_finetune, wit_images, retrieve, metrics
 set -euo pipefail
@@ -25,8 +26,9 @@ if [ "$MODELS" = paper ]; then
 fi
 : "${LLMS:=default}" "${PROMPTS:=1}" "${EXTRAS=truncate title scene best-of-4}"
 [ -x "$ROOT/.venv/bin/python" ] && PATH=$ROOT/.venv/bin:$PATH
-stage() { echo "+ python $*"; python "$ROOT/$1" "${@:2}"; }
-shared() { echo "+ ${LAUNCH:-python} $*"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}"; }
+[ "${KEEP:-}" = 0 ] && KEEP=""
+stage() { echo "+ python $*${KEEP:+ --keep}"; python "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }
+shared() { echo "+ ${LAUNCH:-python} $*${KEEP:+ --keep}"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }
 
 # 1. Rows. Only the test rows need their real pictures.
 if [ -n "${WIT:-}" ]; then

@@ -157,3 +157,31 @@ def interrupt(monkeypatch, owner, name, call, error=KeyboardInterrupt):
 
 def spy(monkeypatch, owner, name):
     return interrupt(monkeypatch, owner, name, call=0)
+
+
+def every_stage(model):
+    """Writes small inputs. Returns a command for each kind of output, in order, that both released versions take too."""
+    Path("photos").mkdir()
+    rows = [{"text": f"A {word}", "references": [f"{word} sleeps."]} for word in ("dog", "cat")]
+    write_rows("source.jsonl", [row | {"image": photograph(f"{i}.png", i)} for i, row in enumerate(rows)])
+    for i in range(3):
+        photograph(f"photos/{i}.png", 10 + i)
+    exact = "--precision float32"
+    draw, train = f"rows.jsonl --renderer {model('sd')} --steps 2 {exact}", f"--epochs 1 {exact}"
+    writer, clip = f"--task activitynet --features features.npy --lm {model('gpt2')} {train}", f"--clip {model('clip')}"
+    commands = {
+        "rows.jsonl": "prepare table source.jsonl --models pocket",
+        "pictures": f"render {draw}",
+        "zero-shot": f"wit_images {draw} --llm {model('opt')}",
+        "found": f"retrieve rows.jsonl --photos photos {clip} {exact}",
+        "features.npy": f"features pictures {clip}",
+        "targets.npy": f"features rows.jsonl --captions --renderer {model('sd')}",
+        "mapper.pt": f"pretrain_mapper rows.jsonl --val rows.jsonl --val-features features.npy {writer}",
+        "model": f"finetune rows.jsonl --mapper mapper.pt {writer}",
+        "gill.pt": f"wit_finetune rows.jsonl --targets targets.npy --val rows.jsonl --val-targets targets.npy --llm {model('opt')} {train}",
+        "gill": f"wit_images {draw} --method gill --gill gill.pt",
+        "texts.jsonl": "generate rows.jsonl --model model --features features.npy",
+        "scores.json": "metrics texts.jsonl --rows rows.jsonl --only rep_2 distinct_2_chars",
+        "likeness.json": f"metrics pictures --rows rows.jsonl --only clip_sim {clip}",
+    }
+    return {out: f"{command} --out {out}" for out, command in commands.items()}

@@ -192,6 +192,15 @@ def test_a_checkpoint_draws_with_its_own_models_and_refuses_others(tune, model, 
     assert "another caption" in refused(f"{tune} --out x.pt")
 
 
+def test_nan_states_are_refused_before_anything_is_drawn(tune, model):
+    broken = load.llm(sources.find(model("opt")), CPU)
+    broken.model.decoder.final_layer_norm.weight[0] = torch.nan
+    broken.save_pretrained("broken"), load.tokenizer(sources.find(model("opt"))).save_pretrained("broken")
+    checkpoints.write(gill.GILL(32, 77, 32, width=16, layers=1).stored(), Path("g.pt"))
+    draw = f"wit_images rows.jsonl --method gill --gill g.pt --renderer {model('sd')} --llm ./broken --out p"
+    assert "states are NaN" in refused(draw)
+
+
 def test_the_released_layout_needs_only_the_mapper_and_the_eight_rows(tune, model):
     released = gill.GILL(32, 77, 32, width=16, layers=1).bfloat16().stored()
     released["state_dict"]["model.visual_fc.weight"] = torch.ones(3)

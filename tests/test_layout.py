@@ -59,6 +59,11 @@ def test_stages_that_need_no_model_do_not_import_torch():
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
 
 
+def test_ofas_code_loads_only_when_it_is_asked_for():
+    check = "import sys, render, wit_images; sys.exit(any('ofa' in name for name in sys.modules if 'mindseye' in name))"
+    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+
+
 def test_a_refusal_is_one_line_on_stderr():
     done = subprocess.run([sys.executable, ROOT / "illustrate.py", "none.md"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (1, "", "none.md: No such file or directory\n")

@@ -199,3 +199,14 @@ def test_scene_favours_the_texts_words_and_its_best_prompt_is_drawn(draw, model,
     monkeypatch.setattr(scene, "ranked", lambda *_: ["best", "worst"])
     run(f"{draw} --method scene --llm {model('opt')} --sbert {model('deberta')}")
     assert prompts() == ["best", "best"]
+
+
+@torch.no_grad()
+def test_a_caption_is_the_llms_whole_greedy_answer(model, monkeypatch):
+    llm = LLM(model("opt"))
+    monkeypatch.setattr(wit_images, "one_sentence", str)
+    monkeypatch.setattr(wit_images, "ANSWER_TOKENS", 4)
+    question, written = llm.encode("Why?"), []
+    for _ in range(4):
+        written.append(int(llm.lm(torch.tensor([question + written])).logits[0, -1].argmax()))
+    assert wit_images.answer(llm, [question]) == [llm.tokenizer.decode(written)]

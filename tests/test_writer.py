@@ -298,3 +298,11 @@ def test_a_frozen_lm_stays_frozen_and_the_validation_loss_is_by_the_token(model,
 
 def test_beams_are_ranked_by_their_mean():
     assert generate.Beam(-3.0, [1, 2, 3], 0, 0).score > generate.Beam(-2.0, [1], 0, 0).score
+
+
+@torch.no_grad()
+def test_t_is_the_projection_of_the_mean_state_that_predicts_the_target(model):
+    writer, (example, _) = writer_of(model("gpt2")), BATCH
+    x, _ = writer.embed([example.context + example.target[:-1]], V[:1])
+    states = writer.lm.transformer(inputs_embeds=x).last_hidden_state[0, -len(example.target) :]
+    torch.testing.assert_close(writer(BATCH, V)[2][0], writer.visual.projection(states.mean(0)))

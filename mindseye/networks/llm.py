@@ -95,7 +95,14 @@ class ChosenLLM:
 
     def load_body(self) -> tuple[Any, Any]:
         """For GILL: the tokenizer, and the model without its output layer."""
-        return load.tokenizer(self.source), load.llm_body(self.source, self.hardware)
+
+        def check(_: Any, __: Any, output: Any) -> None:
+            if not output.last_hidden_state.isfinite().all():
+                raise Refusal(f"{self.source.name}: its states are NaN or infinite; use --precision float32")
+
+        tokenizer, lm = load.tokenizer(self.source), load.llm_body(self.source, self.hardware)
+        lm.register_forward_hook(check)
+        return tokenizer, lm
 
 
 def is_vicuna(source: Source) -> bool:

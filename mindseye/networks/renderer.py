@@ -77,6 +77,10 @@ class Painter:
         pictures = self.paint(jobs, {job.id: job.prompt for job in jobs})
         return [replace(picture, cut=self.cuts(job.prompt)) for job, picture in zip(jobs, pictures, strict=True)]
 
+    def from_states(self, jobs: list[Job], states: dict[str, Any], was_cut: dict[str, bool]) -> list[Picture]:
+        pictures = self.paint(jobs, states)
+        return [replace(picture, cut=was_cut[job.id]) for job, picture in zip(jobs, pictures, strict=True)]
+
     def paint(self, jobs: list[Job], conditions: dict[str, Any]) -> list[Picture]:
         """`conditions` has each job's prompt or states, by id."""
         chosen: dict[str, Picture] = {}

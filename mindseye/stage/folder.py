@@ -1,6 +1,7 @@
 """A folder of pictures as a stage's output. A picture is named by its content, and none is ever deleted."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from mindseye.pages import contact_sheet
 from mindseye.stage.stage import Stage
 
 
-class Folder:
+class Folder(ABC):
     """A shelf for Stage.each. The cache notes each picture's line of the index."""
 
     def __init__(self, stage: Stage) -> None:
@@ -29,8 +30,8 @@ class Folder:
     def has(self, note: dict[str, Any]) -> bool:
         return self.is_done(Entry(**note)) or bool(note["file"] and is_whole(self.path / REPLACED / note["file"]))
 
-    def put(self, item: Any, result: Any) -> Entry:
-        raise NotImplementedError
+    @abstractmethod
+    def put(self, item: Any, result: Any) -> Entry: ...
 
     def each(self, work: Callable[..., Any], items: list[Any], *given: Any, batch_size: int = 16) -> list[Entry]:
         return [Entry(**note) for note in self.stage.each(work, items, *given, batch_size=batch_size, shelf=self)]

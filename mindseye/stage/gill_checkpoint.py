@@ -15,7 +15,8 @@ class GillCheckpoint:
     """`record` is None for GILL's released file, which is for OPT-6.7B and Stable Diffusion 1.5."""
 
     def __init__(self, stage: Stage, path: Path, llm: str | None) -> None:
-        stage.refuse_as_input(path)
+        if path.resolve() == stage.out.resolve():
+            raise Refusal(f"{stage.out}: is the source too; choose another --out")
         self.path = path
         self.record = record = records.read_if_any(path, records.TrainedGill)
         if not record and "ours" in checkpoints.read(path):

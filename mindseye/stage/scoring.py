@@ -57,7 +57,6 @@ class Pairs:
     kind: Literal["texts", "pictures"]
 
     def __init__(self, stage: Stage, options: Any) -> None:
-        stage.refuse_as_input(options.source, options.rows)
         self.stage, self.options, self.source, self.rows_path = stage, options, options.source, options.rows
         self.all_rows = stage.rows(options.rows)
         self.made: records.Generated | records.Pictured | None = None
@@ -99,6 +98,11 @@ class Pairs:
             stage.resolved(bertscore_layer=None if is_usual else options.bertscore_layer)
         stage.resolved(only=self.names, also=None)
         stage.note("the run's name", [self.run().name, self.run().seed], but_seeds="any")
+
+    def up_to_date(self) -> bool:
+        if not (done := self.stage.up_to_date()):
+            self.stage.explain(f"{len(self.names)} scores of {len(self.rows)} rows")
+        return done
 
     def run(self) -> ScoredRun:
         name = self.options.name

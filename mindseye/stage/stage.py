@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from mindseye.console import Refusal, listed, processes, rank, say, wait_for_everyone
+from mindseye.console import listed, processes, rank, say, wait_for_everyone
 from mindseye.formats import records
 from mindseye.formats.arrays import Features, read_features
 from mindseye.formats.files import digest, hidden, locked
@@ -257,10 +257,6 @@ class Stage:
     @property
     def resume(self) -> Path:
         return hidden(self.out, f"resume-{digest(self.decided_by)}")
-
-    def refuse_as_input(self, *paths: Path | None) -> None:
-        if any(path and path.resolve() == self.out.resolve() for path in paths):
-            raise Refusal(f"{self.out}: is the source too; choose another --out")
 
 
 def differing(now: dict[str, str], before: dict[str, str]) -> list[str]:
