@@ -57,7 +57,7 @@ class Options:
     out: Path
     """The model's folder."""
     features: Path | None = None
-    """The rows' pictures, from features.py. Without it the model reads text only."""
+    """The rows' pictures, from features.py or any .npy with a line a row. Without it the model reads text only."""
     mapper: Path | None = None
     """From pretrain_mapper.py. Without it the mapper starts at random."""
     shuffle_pictures: bool = False

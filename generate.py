@@ -47,7 +47,7 @@ class Options:
     out: Path
     """The texts (.jsonl)."""
     features: Path | None = None
-    """The rows' pictures, from features.py; needed if the model was trained with pictures."""
+    """The rows' pictures, from features.py or any .npy with a line a row; for a model trained with pictures."""
     decoding: Literal["greedy", "beam", "nucleus"] | None = None
     """Default: nucleus with --top-p; beam with --beams or for commongen; else greedy."""
     beams: Count | None = None

@@ -10,8 +10,8 @@ what the right picture is worth, in nats a token. Near 0, the LM is ignoring the
 
     python pretrain_mapper.py train.jsonl --features f.npy --val val.jsonl --val-features v.npy --out mapper.pt
 
-Reads rows with captions as references, and their features. Writes the mapper and the projection. The LM is not kept:
-finetune.py starts from the stock one.
+Reads rows with captions as references, and their features (any .npy with a line a row). Writes the mapper and the
+projection. The LM is not kept: finetune.py starts from the stock one.
 """
 
 from dataclasses import dataclass

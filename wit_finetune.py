@@ -61,7 +61,7 @@ class Options:
     rows: Positional[Path]
     """Training rows (.jsonl)."""
     targets: Path
-    """Their captions' states, from features.py --captions."""
+    """Their captions' states, from features.py --captions or any .npy of (rows, tokens, width)."""
     val: Path
     """Validation rows."""
     val_targets: Path
