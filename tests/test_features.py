@@ -104,7 +104,9 @@ def test_a_cut_array_is_refused_and_made_again(encode):
 @pytest.mark.parametrize("name", ["sd", pytest.param("pocket:diffusion", marks=pytest.mark.download)])
 def test_caption_targets_are_what_the_pipeline_would_use(model, name):
     name = name if ":" in name else str(model(name))
-    write_rows("rows.jsonl", [{"text": "x", "references": [caption]} for caption in ("a dog", "a cat " * 50)])
+    write_rows(
+        "rows.jsonl", [{"text": "x", "references": [caption, "a second"]} for caption in ("a dog", "a cat " * 50)]
+    )
     run(f"features rows.jsonl --captions --renderer {name} --out t.npy")
     pipeline = load.pipeline(sources.find_renderer(name), CPU)
     with torch.no_grad():

@@ -7,6 +7,7 @@ from mindseye.models.hardware import CPU
 from mindseye.models.schedules import GillSchedule, learning_rate
 from mindseye.networks import gill
 
+import numpy as np
 import parity
 import pytest
 import tiny
@@ -190,6 +191,16 @@ def test_a_checkpoint_draws_with_its_own_models_and_refuses_others(tune, model, 
     assert not calls and not Path("c").exists()
     write_rows("rows.jsonl", [ROWS[0] | {"references": ["new"]}])
     assert "another caption" in refused(f"{tune} --out x.pt")
+
+
+def test_the_renderer_gets_the_states_that_were_trained(tune, model, monkeypatch, capsys):
+    run(f"{tune} --epochs 3 --rate 1e-2 --out g.pt")
+    calls = spy(monkeypatch, wit_images, "draw")
+    run(draw := "wit_images rows.jsonl --method gill --gill g.pt --steps 1 --precision float32 --out p")
+    l2 = wit_finetune.generation_l2(torch.stack(calls[0][1]), torch.tensor(np.load("t.npy")).float())
+    assert l2.mean().item() == pytest.approx(stored("g.pt.json")["val_l2"], rel=1e-4)
+    run(f"{draw} --max-tokens 26")
+    assert "2 prompts cut at the LLM's limit" in capsys.readouterr().out
 
 
 def test_nan_states_are_refused_before_anything_is_drawn(tune, model):

@@ -229,13 +229,14 @@ def test_a_captioner_that_needs_a_chat_template():
 
 
 def test_bertscore_is_rescaled_where_a_baseline_is_published(model, monkeypatch):
-    write_rows("rows.jsonl", [{"text": "a dog", "references": ["the cat"]}])
+    write_rows("rows.jsonl", [{"text": "a dog", "references": [text]} for text in ("the cat", "eels")])
     command = (
         f"metrics rows.jsonl --rows rows.jsonl --only bertscore --bertscore {model('deberta')} --bertscore-layer 1"
     )
     run(f"{command} --out plain.json")
     monkeypatch.setattr(metrics, "bertscore_settings", lambda *_: (1, 0.5))
     run(f"{command} --out rescaled.json")
-    assert stored("rescaled.json")["scores"]["bertscore"] == pytest.approx(
-        2 * stored("plain.json")["scores"]["bertscore"] - 1
-    )
+    for part in ("scores", "floor"):
+        assert stored("rescaled.json")[part]["bertscore"] == pytest.approx(
+            2 * stored("plain.json")[part]["bertscore"] - 1
+        )

@@ -163,3 +163,8 @@ def test_the_papers_figures_need_the_papers_models(scored):
         Path("caption.s").write_text(json.dumps(sheet))
         run("report caption.s --out r.html")
         assert ("the paper&#39;s SD caption 0.648 0.346" in words("r.html")) == shown
+
+
+def test_the_interval_holds_the_middle_95_percent_of_the_draws():
+    found = report.with_interval(np.array([7.0, *range(1001)]))
+    assert found == report.Estimate(7.0, (25.0, 975.0))

@@ -49,6 +49,11 @@ def test_each_row_gets_the_nearest_photograph(find, model):
     assert len(list(Path("p").glob("*.png"))) == len(set(found()))
 
 
+def test_the_nearest_is_the_greatest_cosine_and_never_a_forbidden_one():
+    assert retrieve.nearest(np.array([-0.9, 0.1, retrieve.FORBIDDEN])) == 1
+    assert retrieve.nearest(np.array([retrieve.FORBIDDEN])) is None
+
+
 def test_once_is_an_assignment_and_not_first_come_first_served(find):
     assert retrieve.assigned(np.array([[0.9, 0.8], [0.85, 0.1], [0.2, 0.1]])) == [1, 0, None]
     shutil.copy("photos/june/0.png", "photos/again.png")

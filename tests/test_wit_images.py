@@ -11,10 +11,10 @@ from mindseye.networks.llm import LLM, one_sentence
 import pytest
 import tiny
 import torch
-from conftest import lines, refused, run, spy, stored, write_rows
+from conftest import lines, pictures, refused, run, same_pictures, spy, stored, write_rows
 
 ROWS = [
-    {"text": "The keep was raised in 1180.", "title": "Dover Castle", "references": ["A stone keep"]},
+    {"text": "The keep was raised in 1180.", "title": "Dover Castle", "references": ["A stone keep", "A wall"]},
     {"text": "It nests on cliffs, " * 9, "title": "Puffin", "references": ["A puffin"]},
 ]
 
@@ -55,6 +55,12 @@ def test_controls_and_style(draw):
     assert prompts() == ["ink, A stone keep", "ink, A puffin"]
     write_rows("rows.jsonl", [ROWS[0], "no title"])
     assert refused(f"{draw} --method title").startswith("rows.jsonl, line 2: no title")
+
+
+def test_a_row_gets_the_noise_that_render_gives_it(draw):
+    run(f"{draw} --method truncate")
+    run(draw.replace("wit_images", "render").replace("--out p", "--out q"))
+    assert same_pictures(pictures("p"), pictures("q"))
 
 
 def test_each_family_is_asked_in_its_own_format(model, tmp_path):
@@ -105,7 +111,7 @@ def test_zero_shot_cuts_the_text_and_never_the_question(draw, model, monkeypatch
     llm, questions = calls[0]
     assert max(map(len, questions)) <= 200 and "1 texts cut" in capsys.readouterr().out
     for text in llm.tokenizer.batch_decode(questions):
-        assert wit_images.PAPER_PROMPTS[1] in text and text.endswith("Caption:")
+        assert text.startswith(f"<s>{wit_images.PAPER_PROMPTS[1]}:\n\n") and text.endswith("Caption:")
 
 
 def scenes_of(model, family):

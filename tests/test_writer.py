@@ -264,6 +264,14 @@ def test_a_task_of_your_own_is_written_to_its_end(model, family):
     assert lines("t.jsonl")[0]["text"] == "a. b. c. d. e. f."
 
 
+def test_generate_reads_and_writes_at_the_lengths_of_training(model, data, monkeypatch):
+    run(f"{tune(model)} --tokens-in 2 --tokens-out 4 --epochs 1 --out m")
+    calls = spy(monkeypatch, generate, "Decoder")
+    run("generate rows.jsonl --model m --out t.jsonl")
+    writer, contexts, _ = calls[0]
+    assert writer.tokenizer.batch_decode(contexts) == ["is", "is"] and len(lines("t.jsonl")[0]["text"]) <= 4
+
+
 def test_no_decoding_flag_is_ignored(model, data, monkeypatch):
     run(f"{tune(model)} --tokens-out 4 --epochs 1 --out m")
     command, calls = "generate rows.jsonl --model m --out t.jsonl", spy(monkeypatch, generate, "nucleus")
@@ -294,6 +302,12 @@ def test_a_frozen_lm_stays_frozen_and_the_validation_loss_is_by_the_token(model,
     assert stored("m.pt.json")["val_loss"] == pytest.approx(
         torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-4
     )
+
+
+def test_the_prefix_is_what_becomes_of_the_learned_queries():
+    mapper = Visual(16, 32, 1).mapper
+    mapper.blocks = torch.nn.Identity()
+    assert torch.equal(mapper(V)[1], mapper.queries)
 
 
 def test_beams_are_ranked_by_their_mean():
