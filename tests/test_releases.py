@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 import render
+from mindseye.networks.clip import Clip
 
 import pytest
 from conftest import ROOT, contents, every_stage, lines, run, spy, write_rows
@@ -56,6 +57,9 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
     write_rows("rows.jsonl", [*lines("rows.jsonl"), {"id": "new", "text": "A fish"}])
     run(commands["pictures"])
     assert [call[1] for call in calls] == [["A fish"]]
+    calls = spy(monkeypatch, Clip, "pixels")
+    run(commands["features.npy"])
+    assert [len(pixels) for _, pixels in calls] == [1]
 
     os.chdir("../as-released")
     for name, change, why in [

@@ -15,7 +15,7 @@ from mindseye.formats.files import digest, file_digest, relative, require_room
 from mindseye.formats.records import Encoded
 from mindseye.models.hardware import Hardware
 from mindseye.models.sources import Source
-from mindseye.stage.cache import plain
+from mindseye.stage.cache import name_of, plain
 from mindseye.stage.stage import Stage
 
 import numpy as np
@@ -36,9 +36,21 @@ class ArrayFile:
         self.prefix = f"lines-{digest(source.revision)}"
         self.path = stage.cache.folder / f"{self.prefix}-{digest(self.keys, stage.code)}"
         self.found: dict[str, tuple[Path, int]] = {}  # a checksum -> an array that has the line, and its place there
+        self.checksums: dict[Path, list[str]] = {}
         for array in [stage.out, *stage.cache.folder.glob(f"{self.prefix}-*")]:
             with suppress(Refusal, FileNotFoundError):
-                self.found |= {checksum(line): (array, place) for place, line in enumerate(mapped(array))}
+                self.checksums[array] = [checksum(line) for line in mapped(array)]
+                self.found |= {one: (array, place) for place, one in enumerate(self.checksums[array])}
+
+    def finished(self) -> list[tuple[Path | str, dict[str, str]]]:
+        """The notes of the last array, by its record. An earlier version's array has no others."""
+        stage = self.stage
+        if not stage.finished or stage.edited() or not records.intact(stage.out, stage.finished):
+            return []
+        last = records.read(stage.out, Encoded)
+        lines = zip(last.ids, last.keys, self.checksums[stage.out], strict=True)
+        notes = {key: {"checksum": one} for id, key, one in lines if id not in last.left_out}
+        return [(item, notes[key]) for item, key in zip(self.items, self.keys, strict=True) if key in notes]
 
     def has(self, note: dict[str, str]) -> bool:
         return "why_not" in note or note["checksum"] in self.found
@@ -60,6 +72,7 @@ class ArrayFile:
     def fill(self, work: Callable[..., Iterator[Any]], hardware: Hardware, batch_size: int, record: Encoded) -> None:
         """`work` is as for Stage.each. It gives each item its line, or a string that says why it has none."""
         stage, left_out, opened = self.stage, {}, functools.cache(mapped)
+        stage.cache.offer(name_of(work, [self.source, hardware]), self.finished(), stage.is_kept)
         notes = stage.each(work, self.items, self.source, hardware, batch_size=batch_size, shelf=self)
         if rank():
             return

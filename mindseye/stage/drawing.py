@@ -59,14 +59,14 @@ class PictureFolder(Folder):
         self, work: Callable[..., Iterator[list[Picture]]], jobs: list[Job], renderer: Renderer, *given: Any, run: Run
     ) -> None:
         """`work(batches, renderer, *given)` is as for Stage.each."""
-        stage, last = self.stage, self.stage.finished
+        stage = self.stage
         if not renderer.clip:
             jobs = [Job(job.id, job.prompt) for job in jobs]
             # If only the rows have changed, the last index holds good. An earlier version's folder has nothing else.
             only_rows = {"the content of the rows input", "the content of the prompts input"}
-            if last and not stage.edited() and only_rows.issuperset(stage.changed()):
+            if stage.finished and not stage.edited() and only_rows.issuperset(stage.changed()):
                 finished = [(Job(entry.id, entry.prompt), entry) for entry in index_if_any(self.path)]
-                stage.cache.offer(name_of(work, [renderer, *given]), finished, last.kept or last.code != stage.code)
+                stage.cache.offer(name_of(work, [renderer, *given]), finished, stage.is_kept)
 
         index = self.each(work, jobs, renderer, *given, batch_size=max(1, renderer.batch_size // renderer.best_of))
         failed, cut = [entry for entry in index if not entry.file], sum(entry.cut for entry in index)

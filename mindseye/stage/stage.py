@@ -195,12 +195,17 @@ class Stage:
             return []
         return differing(self.code, self.previous.code) if self.previous.code else ["mindseye's version"]
 
+    @property
+    def is_kept(self) -> bool:
+        """Did other code make some of the finished output?"""
+        return bool(self.finished and (self.finished.kept or self.finished.code != self.code))
+
     def up_to_date(self, remark: str = "", also: Callable[[], bool] = lambda: True) -> bool:
         last = self.finished
         done = last and not self.edited() and not self.changed() and records.intact(self.out, last) and also()
         wait_for_everyone()  # all decide before any writes
         if last and done and rank() == 0:
-            now, kept = self.filled(Record()), last.kept or last.code != self.code
+            now, kept = self.filled(Record()), self.is_kept
             moved = {role: replace(last.models[role], name=model.name) for role, model in now.models.items()}
             same = {key: getattr(now, key) for key in ("decided_by", "code", "experiment")}
             model_set = now.model_set or last.model_set
