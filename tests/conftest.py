@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import json
 import os
@@ -50,6 +51,7 @@ def model(tmp_path_factory):
         import tiny
 
         tiny.build(out := tmp_path_factory.mktemp("models") / name, name)
+        gc.freeze()  # a stage collects garbage after each model, and need not look through the libraries every time
         return out
 
     return folder
