@@ -27,7 +27,7 @@ from typing import TypeVar
 from mindseye.console import Batches
 from mindseye.formats.arrays import stacked
 from mindseye.formats.pictures import open_picture
-from mindseye.models.hardware import Hardware
+from mindseye.models.hardware import Hardware, release
 from mindseye.networks import corpus_scores
 from mindseye.networks.clip import Clip
 from mindseye.networks.encoders import SentenceEncoder, Tokens
@@ -204,6 +204,8 @@ def captions(batches: Batches[Path], scorer: Scorer) -> Iterator[list[str]]:
     captioner = Captioner(scorer.source, scorer.device)
     for paths in batches:
         yield captioner([open_picture(path) for path in paths])
+    del captioner
+    release()  # BLIP-2 is too large to linger
 
 
 # ---- Of all rows

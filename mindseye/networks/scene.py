@@ -17,7 +17,7 @@ from mindseye.console import Batches
 from mindseye.formats.rows import Row
 from mindseye.formats.sentences import FULL_STOP
 from mindseye.models.forking import fork
-from mindseye.models.hardware import Hardware
+from mindseye.models.hardware import Hardware, release
 from mindseye.models.sources import Source
 from mindseye.networks.encoders import SentenceEncoder
 from mindseye.networks.llm import LLM, ChosenLLM, one_sentence
@@ -69,6 +69,7 @@ def scenes(batches: Batches[Row], llm: ChosenLLM) -> Iterator[list[list[str]]]:
 
 
 def rankings(batches: Batches[tuple[Row, list[str]]], sbert: Source, hardware: Hardware) -> Iterator[list[list[str]]]:
+    release()  # the LLM's memory
     encoder = SentenceEncoder(sbert, hardware.device)
     for batch in batches:
         yield [ranked(encoder, row, found) for row, found in batch]

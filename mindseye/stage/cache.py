@@ -115,8 +115,6 @@ class Cache:
         wait_for_everyone()  # nobody saves until all have seen what is missing
 
         if missing:
-            from mindseye.models.hardware import release
-
             is_stale = not (self.read(name, "*").keys() - done.keys()).isdisjoint(missing)
             self.explain(f"{len(missing)} of {len(by_key)} {work.__name__.replace('_', ' ')}", is_stale)
             file = self.folder / f"{name}.{time.time_ns()}-{rank()}.{self.code}"
@@ -126,7 +124,6 @@ class Cache:
                 pairs = zip(batch, results, strict=True)
                 notes = {key: shelf.put(by_key[key], result) if shelf else result for key, result in pairs}
                 store.append(file, msgspec.to_builtins(notes))
-            release()  # the generator has ended, and its model with it
             wait_for_everyone()
             done = self.read(name, self.code)
 
