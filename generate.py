@@ -172,7 +172,7 @@ class Decoding:
 
 def decoding_of(options: Options, task: Task) -> Decoding:
     if options.decoding == "nucleus" or options.top_p:
-        return Decoding("nucleus", top_p=options.top_p or 0.9, seed=options.seed)
+        return Decoding("nucleus", top_p=options.top_p or Decoding.top_p, seed=options.seed)
     if options.decoding == "beam" or (not options.decoding and (options.beams or task.beams) > 1):
         return Decoding("beam", beams=options.beams or 10)
     return Decoding("greedy")

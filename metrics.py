@@ -273,8 +273,9 @@ def score_pictures(name: str, pairs: PicturePairs) -> Score:
         each, floors = zip(*pairs.stage.each(distances, items, alexnet, batch_size=alexnet.batch_size), strict=True)
         return Score(each, floor=mean(floors), settings={"pixels": 256})
 
-    said, reference = of_both(captions, "captioner", pairs)  # the paper's "BLIP-2 similarity" compares them three ways
-    pairs.columns |= {"caption": said, "reference_caption": reference}
+    if "caption" not in pairs.columns:  # the paper's "BLIP-2 similarity" compares the same captions in three ways
+        pairs.columns["caption"], pairs.columns["reference_caption"] = of_both(captions, "captioner", pairs)
+    said, reference = list(pairs.columns["caption"]), list(pairs.columns["reference_caption"])
     if name == "caption_rouge_l":
         return Score([*map(rouge_l, said, reference)], floor=mean([*map(rouge_l, said, shuffled(reference))]))
     return by_encoder(name.removeprefix("caption_"), said, [[one] for one in reference], pairs)

@@ -25,7 +25,7 @@ from mindseye.formats.arrays import stacked
 from mindseye.networks.clip import Clip, pooled
 from mindseye.networks.photos import Eye
 from mindseye.stage import cli
-from mindseye.stage.found import FoundFolder, name_of
+from mindseye.stage.found import FoundFolder, run_name
 from mindseye.stage.library import Library, in_folder
 from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Precision, PresetName
 from mindseye.stage.stage import Stage, staged
@@ -120,7 +120,7 @@ def main(options: Options, stage: Stage) -> None:
     chosen = assigned(np.stack(list(by_row))) if options.once else [nearest(similarity) for similarity in by_row]
 
     texts = [prompts.get(row.id, row.paragraph(with_title=True)) for row in rows]
-    name = name_of(options.prompts, len(prompts), len(rows)) + (", once" if options.once else "")
+    name = run_name(options.prompts, len(prompts), len(rows)) + (", once" if options.once else "")
     folder.fill(options.photos, photos, list(zip(texts, was_cut, strict=True)), chosen, name)
 
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from mindseye.console import Batches, progress, say
+from mindseye.console import Batches, chunks, progress, say
 from mindseye.formats.rows import Row
 from mindseye.networks import gill, scene
 from mindseye.networks.llm import ANSWER_TOKENS, LLM, ChosenLLM, one_sentence
@@ -158,7 +158,8 @@ def imagine(batches: Batches[Job], checkpoint: Path, llm: ChosenLLM) -> tuple[di
     tokenizer, lm = llm.load_body()
     model = gill.GILL.read(checkpoint).to(lm.device)
     states, was_cut = {}, {}
-    for jobs in progress(batches, "reading"):
+    longest_first = sorted((job for jobs in batches for job in jobs), key=lambda job: -len(job.prompt))
+    for jobs in progress(chunks(longest_first, llm.batch_size), "reading"):
         ids, lost = gill.tokenise(tokenizer, lm, [job.prompt for job in jobs], llm.max_tokens)
         g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
         output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5
@@ -181,7 +182,7 @@ def draw(pipeline: Any, conditions: list[Any], seeds: list[int], sampling: dict[
 
 
 def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture]]:
-    painter = Painter(renderer, draw)
+    painter = Painter(renderer, draw)  # it loads the renderer, and calls `draw` with each row's seed
     for jobs in batches:
         yield painter.from_prompts(jobs)
 

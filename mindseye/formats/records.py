@@ -268,7 +268,8 @@ def publish(draft: Path, out: Path, record: Record) -> None:
         if draft.is_dir():
             for name in names:
                 (draft / name).replace(out / name)
-            for file in [file for file in out.iterdir() if file.name in old.difference(names)]:
+            outdated = old.difference(names)
+            for file in [file for file in out.iterdir() if file.name in outdated]:
                 file.unlink()
         else:
             draft.replace(out.resolve())

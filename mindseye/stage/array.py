@@ -1,7 +1,6 @@
 """An .npy file with a line a row, filled a batch at a time by any number of processes, and resumed after a kill."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,10 +20,6 @@ from mindseye.stage.stage import Stage
 import numpy as np
 
 
-def checksum(line: np.ndarray) -> str:
-    return hashlib.sha256(line.tobytes()).hexdigest()[:16]
-
-
 class ArrayFile:
     """The cache notes each line's checksum. By that it is found again, in the last array or in an unfinished one."""
 
@@ -39,7 +34,7 @@ class ArrayFile:
         self.checksums: dict[Path, list[str]] = {}
         for array in [stage.out, *stage.cache.folder.glob(f"{self.prefix}-*")]:
             with suppress(Refusal, FileNotFoundError):
-                self.checksums[array] = [checksum(line) for line in mapped(array)]
+                self.checksums[array] = [plain(line) for line in mapped(array)]
                 self.found |= {one: (array, place) for place, one in enumerate(self.checksums[array])}
 
     def finished(self) -> list[tuple[Path | str, dict[str, str]]]:
@@ -61,7 +56,7 @@ class ArrayFile:
         if not np.isfinite(line).all():
             raise Refusal(f"id {self.stage.row_ids[self.place[item]]!r}: its features are NaN, or too large to store")
         self.write(self.place[item], line)
-        return {"checksum": checksum(line)}
+        return {"checksum": plain(line)}
 
     def write(self, place: int, line: np.ndarray) -> None:
         if not self.path.exists():

@@ -53,7 +53,7 @@ class FoundFolder(Folder):
         )
 
 
-def name_of(prompts: Path | None, given: int, rows: int) -> str:
+def run_name(prompts: Path | None, given: int, rows: int) -> str:
     """What the report calls the run: the method that wrote the prompts, if their folder says so."""
     if not prompts:
         return "pooled text"

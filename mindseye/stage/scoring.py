@@ -97,7 +97,8 @@ class Pairs:
             is_usual = options.bertscore_layer == usual_layer(self.scorers["bertscore"].source)
             stage.resolved(bertscore_layer=None if is_usual else options.bertscore_layer)
         stage.resolved(only=self.names, also=None)
-        stage.note("the run's name", [self.run().name, self.run().seed], but_seeds="any")
+        run = self.run()
+        stage.note("the run's name", [run.name, run.seed], but_seeds="any")
 
     def up_to_date(self) -> bool:
         if not (done := self.stage.up_to_date()):
