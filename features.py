@@ -8,14 +8,16 @@
 
 Reads a folder of pictures, or rows that have an image (or, with --captions, a reference). Writes an array with a line
 a row. A row without a readable picture keeps its line, as zeros; the record names it, and later stages leave it out.
+
+retrieve.py has already shown its photographs to CLIP. If that was the same CLIP, its vectors are copied.
 """
 
+import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mindseye.console import Batches
+from mindseye.console import Batches, ahead
 from mindseye.formats.pictures import Unreadable, open_picture
 from mindseye.formats.records import Encoded
 from mindseye.models.hardware import Hardware
@@ -23,8 +25,8 @@ from mindseye.models.sources import Source
 from mindseye.networks.clip import Clip
 from mindseye.networks.text_encoder import TextEncoder
 from mindseye.stage import cli
-from mindseye.stage.array import ArrayFile, pictures_of
-from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Natural, PresetName, Speed
+from mindseye.stage.array import ArrayFile, copy_vectors, pictures_of, seen_already
+from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Natural, Precision, PresetName, Speed
 from mindseye.stage.stage import Stage, staged
 
 import numpy as np
@@ -47,25 +49,30 @@ class Options:
     """An open_clip architecture, hub name or folder. Default: OpenAI's ViT-B/32, except for pocket."""
     renderer: ModelName | None = None
     """With --captions: the diffusers pipeline whose text encoder is used."""
-    batch_size: BatchSize = 64
+    look_again: bool = False
+    """Encode retrieve.py's photographs, and do not copy its vectors. Give it if you change how they are encoded."""
+    batch_size: BatchSize = 32
     """Rows at a time."""
     workers: Speed[Natural] | None = None
     """Threads that decode pictures. Default: one a core."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+    precision: Precision = "auto"
+    """auto looks at pictures in half precision where the hardware gains from it. Captions are read in float32."""
     keep: Keep = False
 
 
-def encode_pictures(clip: Clip, pictures: list[Path | str], workers: ThreadPoolExecutor) -> list[np.ndarray | str]:
-    """v for each picture. Where there is none, a string says why."""
+def preprocess(clip: Clip, picture: Path | str) -> Tensor | str:
+    """(3, 224, 224). Where there is no picture, a string says why."""
+    if isinstance(picture, str):
+        return picture
+    try:
+        return clip.preprocess(open_picture(picture, at_least=672))  # a camera's JPEG need not be decoded in full
+    except Unreadable as error:
+        return str(error)
 
-    def preprocess(picture: Path | str) -> Tensor | str:
-        try:
-            return clip.preprocess(open_picture(picture)) if isinstance(picture, Path) else picture  # (3, 224, 224)
-        except Unreadable as error:
-            return str(error)
 
-    decoded = list(workers.map(preprocess, pictures))  # Pillow decodes outside Python's lock, so threads help
+def encode_pictures(clip: Clip, decoded: list[Tensor | str]) -> list[np.ndarray | str]:
     pixels = [one for one in decoded if isinstance(one, Tensor)]
     # Not normalised: iNLG's mapper is given the vector's length too.
     v = iter(clip.pixels(torch.stack(pixels)).numpy() if pixels else [])  # (pictures, 512) for ViT-B/32
@@ -74,9 +81,8 @@ def encode_pictures(clip: Clip, pictures: list[Path | str], workers: ThreadPoolE
 
 def vectors(batches: Batches[Path | str], source: Source, hardware: Hardware) -> Iterator[list[np.ndarray | str]]:
     clip = Clip(source, hardware)
-    with ThreadPoolExecutor(hardware.threads) as workers:
-        for pictures in batches:
-            yield encode_pictures(clip, pictures, workers)
+    for decoded in ahead(functools.partial(preprocess, clip), batches, hardware.threads):
+        yield encode_pictures(clip, decoded)  # meanwhile, threads decode the next batch
 
 
 def states(batches: Batches[str], source: Source, hardware: Hardware) -> Iterator[list[np.ndarray]]:
@@ -90,8 +96,14 @@ def for_inlg(options: Options, stage: Stage) -> None:
     pictures, record = pictures_of(stage, options.source)
     preset = stage.preset(options.models)
     source = stage.model("clip", options.clip or preset.clip)
-    hardware = stage.hardware(options.device)
-    if not stage.up_to_date():
+    hardware = stage.hardware(options.device, options.precision)
+    is_seen = not options.look_again and seen_already(stage, options.source, pictures)
+    if stage.up_to_date():
+        return
+
+    if is_seen:
+        copy_vectors(stage, options.source, pictures, record)
+    else:
         hardware = replace(hardware, threads=options.workers or hardware.threads)
         ArrayFile(stage, pictures, source).fill(vectors, hardware, options.batch_size, record)
 

@@ -20,7 +20,8 @@ from pathlib import Path
 
 from mindseye.console import Refusal
 from mindseye.formats.arrays import Features
-from mindseye.models.hardware import Hardware
+from mindseye.models.hardware import Hardware, sent
+from mindseye.models.quick_training import quicken
 from mindseye.networks.inlg import Example, Visual, Writer
 from mindseye.networks.tasks import Task, TaskName
 from mindseye.stage import cli
@@ -84,7 +85,7 @@ class Options:
     """Steps before the peak. Default: 400; 200 for commongen; 5 for pocket."""
     seed: Seed = 41
     """Decides the first weights, the order of batches and dropout. The paper uses 41, 42 and 43."""
-    save_every: Speed[NonNegative] = 60
+    save_every: Speed[NonNegative] = 300
     """Seconds between the saves that a killed run resumes from."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
@@ -123,6 +124,7 @@ def train(
     writer: Writer, features: Features | None, examples: list[Example], task: Task, hardware: Hardware, steps: Steps
 ) -> None:
     writer.to(hardware.device).train()
+    quicken(writer.lm, hardware)  # it changes only the speed
     optimiser = torch.optim.AdamW(writer.parameters(), weight_decay=0.01, fused=True)  # the LM and the mapper learn
     accelerator = hardware.accelerator()
     model, optimiser = accelerator.prepare(writer, optimiser)  # `model` is the writer, in mixed precision
@@ -132,7 +134,7 @@ def train(
         batch = [examples[i] for i in step.examples]
         v = None
         if features:
-            v = torch.tensor(features[[example.row for example in batch]], device=hardware.device)  # (rows, clip_width)
+            v = sent(features[[example.row for example in batch]], hardware.device)  # (rows, clip_width)
 
         switched_on = task.contrastive > 0 and step.epoch >= task.switch
         losses = step_losses(model, batch, v, switched_on)

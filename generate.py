@@ -23,12 +23,13 @@ from mindseye.formats.files import write_lines
 from mindseye.formats.records import Finetuned
 from mindseye.formats.rows import Row, row_seed
 from mindseye.formats.sentences import FULL_STOP
-from mindseye.models.hardware import Hardware
+from mindseye.models.hardware import Hardware, sent
 from mindseye.models.sources import Source
-from mindseye.networks.inlg import Decoder, Visual, Writer
+from mindseye.networks.decoder import Decoder, load_writer, safe_for
+from mindseye.networks.inlg import Writer
 from mindseye.networks.tasks import TASKS, Task
 from mindseye.stage import cli
-from mindseye.stage.options import BatchSize, Count, Device, Fraction, Keep, Seed
+from mindseye.stage.options import BatchSize, Count, Device, Fraction, Keep, Precision, Seed
 from mindseye.stage.stage import Stage, staged
 from mindseye.stage.writing import features_for, generated_record, source_of
 
@@ -60,6 +61,8 @@ class Options:
     """Texts in the making at a time; each beam is one."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
+    precision: Precision = "auto"
+    """auto is half precision where the hardware gains from it. A close choice of token may then go the other way."""
     keep: Keep = False
 
     def __post_init__(self) -> None:
@@ -141,7 +144,7 @@ def beam_search(decoder: Decoder, k: int, ended: Ended) -> list[list[int]]:
         if not beams:
             return [best_first[0].tokens for best_first in finished]
         decoder.select([beam.parent for beam in beams])
-        decoder.advance(torch.tensor([beam.tokens[-1] for beam in beams], device=decoder.logits.device))
+        decoder.advance(sent([beam.tokens[-1] for beam in beams], decoder.logits.device))
 
 
 def text_of(tokenizer: Any, tokens: list[int], full_stops: int | None) -> tuple[str, bool]:
@@ -197,13 +200,14 @@ def texts(
     batches: Batches[tuple[Row, np.ndarray | None]], model: Source, task: Task, decoding: Decoding, hardware: Hardware
 ) -> Iterator[list[str]]:
     """An item is a row and its picture's features, if the model takes any."""
-    writer, device = Writer(model, hardware.device), hardware.device
+    hardware = safe_for(model, hardware)
+    writer = load_writer(model, hardware)
     for batch in batches:
         pictures = [v for _, v in batch if v is not None]
-        if pictures and not writer.visual:
-            writer.visual = Visual.read(Path(model.name, "visual.pt")).to(device)
-        v = torch.tensor(np.vstack(pictures), device=device) if pictures else None  # (rows, clip_width)
-        yield write(writer, [row for row, _ in batch], v, task, decoding)
+        v = sent(np.vstack(pictures), hardware.device) if pictures else None  # (rows, clip_width)
+        with hardware.autocast():
+            written = write(writer, [row for row, _ in batch], v, task, decoding)
+        yield written
 
 
 @staged(writes="file")
@@ -211,7 +215,7 @@ def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=["text"])
     trained = stage.record(options.model, Finetuned)
     features = features_for(stage, trained, options.model, options.features, rows, options.rows)
-    hardware = stage.hardware(options.device)
+    hardware = stage.hardware(options.device, options.precision)
     task = TASKS[trained.task]
     task = replace(
         task, tokens_in=trained.tokens_in or task.tokens_in, tokens_out=trained.tokens_out or task.tokens_out

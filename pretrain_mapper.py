@@ -5,6 +5,9 @@ language model (LM) sees only the prefix c = Mapper(v) and must write the captio
 
     L = mean over caption tokens of -log p(y_j | c, y_<j)  +  lambda * L_contrastive
 
+A picture has about five captions. They come in the same batch, so c is computed once for them all
+(mindseye/networks/packing.py), and no caption has its own picture among the wrong ones.
+
 Has it learnt to look? Score the validation captions again with other rows' pictures. val_loss_shuffled - val_loss is
 what the right picture is worth, in nats a token. Near 0, the LM is ignoring the prefix.
 
@@ -16,16 +19,20 @@ projection. The LM is not kept: finetune.py starts from the stock one.
 
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 
 from mindseye.console import batches, say
 from mindseye.formats.arrays import Features
 from mindseye.formats.records import Pretrained
 from mindseye.formats.rows import Row
-from mindseye.models.hardware import Hardware
+from mindseye.models.hardware import Hardware, sent
 from mindseye.models.presets import table
+from mindseye.models.quick_training import quicken
 from mindseye.models.schedules import MapperSchedule, Schedule
 from mindseye.models.sources import must_match
-from mindseye.networks.inlg import Decoder, Example, Visual, Writer
+from mindseye.networks.decoder import Decoder
+from mindseye.networks.inlg import Example, Visual, Writer
+from mindseye.networks.packing import PackingWriter
 from mindseye.networks.tasks import TASKS, TaskName
 from mindseye.stage import cli
 from mindseye.stage.options import (
@@ -46,6 +53,7 @@ from mindseye.stage.options import (
 from mindseye.stage.stage import Stage, staged
 from mindseye.stage.steps import Steps
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -84,7 +92,7 @@ class Options:
     """Steps before the peak. Default: 5000; 20 for pocket."""
     seed: Seed = 41
     """Decides the first weights, the order of batches and dropout."""
-    save_every: Speed[NonNegative] = 60
+    save_every: Speed[NonNegative] = 300
     """Seconds between the saves that a killed run resumes from."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
@@ -97,10 +105,9 @@ MAX_TOKENS = 64  # COCO's captions average 11 words
 SHOWN = 4  # captions that are printed at the end
 
 
-def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor) -> dict[str, Tensor]:
-    """finetune.py explains both."""
+def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor, own_picture: Tensor) -> dict[str, Tensor]:
+    """finetune.py explains both. Here v has each picture once, and `own_picture` says which is each caption's."""
     cosines = F.normalize(t.float()) @ F.normalize(v).T  # (captions, pictures)
-    own_picture = torch.arange(len(v), device=v.device)
     return {
         "teacher": F.cross_entropy(logits.float(), labels, label_smoothing=0.1),
         "contrastive": F.cross_entropy(cosines / 0.1, own_picture),
@@ -111,6 +118,7 @@ def train(
     writer: Writer, features: Features, schedule: Schedule, hardware: Hardware, options: Options, stage: Stage
 ) -> Steps:
     examples = writer.examples(features.rows, MAX_TOKENS, MAX_TOKENS)  # the contexts are empty
+    quicken(writer.lm, hardware)  # it changes only the speed
     learning = [weight for weight in writer.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(learning, weight_decay=0.01, fused=True)
     accelerator = hardware.accelerator()
@@ -118,12 +126,13 @@ def train(
     loss_weights = {"contrastive": options.contrastive}  # any other loss has weight 1
 
     steps = Steps(stage, schedule, len(examples), options.seed, options.save_every)
-    for step in steps.resumable(optimiser):
+    for step in steps.resumable(optimiser, groups=[example.row for example in examples]):
         batch = [examples[i] for i in step.examples]
-        v = torch.tensor(features[[example.row for example in batch]], device=hardware.device)  # (rows, clip_width)
+        distinct = np.unique(features[[example.row for example in batch]], axis=0, return_inverse=True)
+        v, own_picture = (sent(part, hardware.device) for part in distinct)  # (pictures, clip_width) and (captions)
 
-        logits, labels, t = model(batch, v)
-        losses = captioning_losses(logits, labels, t, v)
+        logits, labels, t = model(batch, v[own_picture])
+        losses = captioning_losses(logits, labels, t, v, own_picture)
         accelerator.backward(sum(loss_weights.get(name, 1) * loss for name, loss in losses.items()))
 
         accelerator.clip_grad_norm_(learning, 1.0)
@@ -137,13 +146,12 @@ def train(
 @torch.no_grad()
 def nats_a_token(writer: Writer, examples: list[Example], features: Features, batch_size: int) -> float:
     """Without smoothing, so that it is the LM's real surprise."""
-    total = 0.0
-    by_length = sorted(examples, key=lambda example: len(example.target))  # little padding
-    for batch in batches(by_length, batch_size, "validating"):
-        v = torch.tensor(features[[example.row for example in batch]], device=writer.lm.device)
+    total = torch.zeros((), device=writer.lm.device)
+    for batch in batches(examples, batch_size, "validating"):
+        v = sent(features[[example.row for example in batch]], writer.lm.device)
         logits, labels, _ = writer(batch, v)
-        total += F.cross_entropy(logits.float(), labels, reduction="sum").item()
-    return total / sum(len(example.target) for example in examples)
+        total += F.cross_entropy(logits.float(), labels, reduction="sum")
+    return total.item() / sum(len(example.target) for example in examples)
 
 
 @torch.no_grad()
@@ -173,7 +181,8 @@ def main(options: Options, stage: Stage) -> None:
     if stage.up_to_date():
         return
 
-    writer = Writer(lm, hardware.device)
+    writer = PackingWriter(lm, hardware.device)
+    writer.together = median_low(len(row.references) for row in features.rows)
     writer.lm.requires_grad_(schedule.tune_lm).train(schedule.tune_lm)  # a frozen LM has no use for dropout
     torch.manual_seed(options.seed)
     visual = writer.visual = Visual(features.width, writer.width, layers).to(hardware.device)

@@ -90,7 +90,7 @@ class Options:
     """Main memory, in each process, for keeping the paragraphs' keys and values: all of them or none."""
     seed: Seed = 0
     """Decides the first weights and the order of batches."""
-    save_every: Speed[NonNegative] = 60
+    save_every: Speed[NonNegative] = 300
     """Seconds between the saves that a killed run resumes from."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""

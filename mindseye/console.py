@@ -1,12 +1,15 @@
 """Talking to the user: one line when a command cannot go on, and one voice when several processes run."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
+R = TypeVar("R")
 Batches = list[list[T]]
 
 
@@ -49,6 +52,14 @@ def listed(names: Sequence[str], most: int = 4) -> str:
 
 def chunks(items: Sequence[T], size: int) -> Batches[T]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def ahead(function: Callable[[T], R], groups: Batches[T], threads: int | None) -> Iterator[list[R]]:
+    """Each group's results. While the caller works on one, threads start on the next."""
+    with ThreadPoolExecutor(threads) as workers:
+        started = (workers.map(function, group) for group in [*groups, []])
+        for results, _ in pairwise(started):
+            yield list(results)
 
 
 def progress(groups: Batches[T], doing: str) -> Iterator[list[T]]:

@@ -17,7 +17,7 @@ from PIL import Image
 @pytest.fixture
 def encode(model):
     write_rows("rows.jsonl", [{"text": "", "image": photograph(f"{i}.png", i)} for i in range(5)])
-    return f"features rows.jsonl --clip {model('clip')} --batch-size 2"
+    return f"features rows.jsonl --clip {model('clip')} --batch-size 2 --precision float32"
 
 
 def test_pictures_are_read_as_a_viewer_shows_them():
@@ -50,9 +50,9 @@ def test_32_bit_integers_are_scaled():
 
 def test_features_are_clips_own_and_not_normalised(encode, model):
     run(f"{encode} --out f.npy")
-    clip = Clip(str(model("clip")))
+    plain, preprocess, _ = load.clip(sources.find_clip(str(model("clip"))), CPU)
     with torch.no_grad():
-        expected = clip.model.encode_image(clip.preprocess(Image.open("2.png"))[None])[0]
+        expected = plain.encode_image(preprocess(Image.open("2.png"))[None])[0]
     np.testing.assert_allclose(np.load("f.npy")[2], expected, atol=1e-5)
 
 

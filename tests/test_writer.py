@@ -8,7 +8,8 @@ import finetune
 import generate
 import pretrain_mapper
 from mindseye.formats.rows import Row
-from mindseye.networks.inlg import PREFIX, Decoder, Example, Visual, Writer
+from mindseye.networks.decoder import Decoder
+from mindseye.networks.inlg import PREFIX, Example, Visual, Writer
 from mindseye.stage.steps import Steps
 
 import numpy as np
@@ -56,7 +57,7 @@ def test_each_loss_equals_a_worked_value():
     contrastive = (math.log(1 + math.exp(-10)) + math.log(1 + math.exp(-2))) / 2
     for losses in (
         (finetune.teacher_loss(logits, labels), finetune.contrastive_loss(t, v)),
-        pretrain_mapper.captioning_losses(logits, labels, t, v).values(),
+        pretrain_mapper.captioning_losses(logits, labels, t, v, torch.arange(2)).values(),
     ):
         assert [loss.item() for loss in losses] == pytest.approx([teacher, contrastive], abs=1e-6)
 

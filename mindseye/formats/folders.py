@@ -16,8 +16,10 @@ from mindseye.formats.pictures import SUFFIXES, is_whole
 from mindseye.formats.rows import read_objects
 
 import msgspec
+import numpy as np
 
 NAN, BLANKED, BLACK = "NaN in the picture", "blanked by the safety checker", "all black"
+VECTORS = "vectors.npy"  # from retrieve.py: what CLIP saw in each row's photograph
 REPLACED = ".replaced"  # the folder, inside one of ours, of the pictures that its rows had before
 
 
@@ -67,9 +69,11 @@ def bring_back(folder: Path, names: Iterable[str | None]) -> None:
             (folder / REPLACED / name).replace(folder / name)
 
 
-def write_index(folder: Path, index: list[Entry], page: str) -> None:
+def write_index(folder: Path, index: list[Entry], page: str, vectors: np.ndarray | None = None) -> None:
     write_lines(folder / "index.jsonl", (entry.stored() for entry in index))
     write_text(folder / "index.html", page)
+    if vectors is not None:
+        np.save(folder / VECTORS, vectors)
 
 
 def read_folder(folder: Path) -> tuple[records.Pictured, list[Entry]]:

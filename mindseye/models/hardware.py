@@ -14,6 +14,7 @@ from mindseye.console import Refusal, processes
 
 import torch
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 INSTALL_OLDER_CUDA = (
     "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
 )
@@ -30,6 +31,10 @@ class Hardware:
 
     def __str__(self) -> str:
         return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}"
+
+    def autocast(self) -> torch.autocast:
+        """Within it, matrix products are in `dtype`, and what needs float32 stays in that."""
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def accelerator(self) -> Any:
         """Mixed precision for training, and the group of processes under torchrun or accelerate launch."""
@@ -91,6 +96,18 @@ def half_precision(on: torch.device) -> torch.dtype:
         abilities = torch.cpu.get_capabilities()
         return torch.bfloat16 if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else torch.float32
     return torch.bfloat16 if on.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def sent(values: Any, device: torch.device) -> torch.Tensor:
+    """A tensor of them on the device. On CUDA, an ordinary copy would first wait for all the work before it."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+def reuse_memory() -> None:
+    """glibc gives freed memory back to the system at once, and the next batch pays for each page again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)  # larger blocks would leave holes, and raise the peak
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release() -> None:

@@ -13,7 +13,7 @@ from mindseye.console import Refusal, say
 from mindseye.models import half_storage
 from mindseye.models.half_storage import widen
 from mindseye.models.hardware import Hardware, release
-from mindseye.models.sources import Source, is_ofa, transformers
+from mindseye.models.sources import Source, explained, is_ofa, transformers
 
 import torch
 from torch import nn
@@ -32,28 +32,32 @@ def fetched(loader: Callable[..., Any], name: str, **settings: Any) -> Any:
             raise error from None
 
 
-def config(source: Source) -> Any:
+def from_pretrained(kind: Any, source: Source, **settings: Any) -> Any:
+    """At the commit that the record names. The hub then need not be asked whether each file has changed."""
     with source.opened() as name:
-        return fetched(transformers().AutoConfig.from_pretrained, name, trust_remote_code=False)
+        revision = None if Path(name).is_dir() else source.revision
+        return fetched(kind.from_pretrained, name, revision=revision, trust_remote_code=False, **settings)
+
+
+def config(source: Source) -> Any:
+    return from_pretrained(transformers().AutoConfig, source)
 
 
 def tokenizer(source: Source) -> Any:
-    with source.opened() as name:
-        loaded = fetched(transformers().AutoTokenizer.from_pretrained, name, trust_remote_code=False)
+    loaded = from_pretrained(transformers().AutoTokenizer, source)
+    with explained(source.name, source.flag):
         if len(loaded) <= len(loaded.all_special_ids):  # without its files a tokenizer loads, and knows no words
             raise ValueError("it has no tokenizer files")
     return loaded
 
 
 def processor(source: Source) -> Any:
-    with source.opened() as name:
-        return fetched(transformers().AutoProcessor.from_pretrained, name, trust_remote_code=False)
+    return from_pretrained(transformers().AutoProcessor, source)
 
 
 def pretrained(source: Source, auto_class: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-    with source.opened() as name:
-        loader = getattr(transformers(), auto_class).from_pretrained
-        model, found = fetched(loader, name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    model, found = from_pretrained(getattr(transformers(), auto_class), source, dtype=dtype, output_loading_info=True)
+    with explained(source.name, source.flag):
         # transformers fills what a checkpoint lacks at random. Nothing here uses an encoder's pooler.
         if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
             raise ValueError(f"its weights lack {missing[0]}")

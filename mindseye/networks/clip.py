@@ -9,6 +9,7 @@ from mindseye.console import chunks
 from mindseye.formats.sentences import sentences
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU, Hardware
+from mindseye.models.quick_inference import quicken
 from mindseye.models.sources import Source
 
 import torch
@@ -24,12 +25,14 @@ class Clip:
     def __init__(self, source: Source | str, hardware: Hardware = CPU) -> None:
         # `preprocess` resizes the short side, crops the centre and normalises: a picture -> (3, 224, 224).
         self.model, self.preprocess, self.tokenizer = load.clip(sources.find_clip(source), hardware)
-        self.device, self.dtype = hardware.device, hardware.dtype
+        self.hardware, self.device = hardware, hardware.device
+        for name, part in self.model.named_children():  # texts are read in float32
+            quicken(part, hardware if name == "visual" else Hardware(hardware.device))
 
     @torch.no_grad()
     def pixels(self, pixels: Tensor) -> Tensor:
         """(pictures, 3, 224, 224) -> (pictures, width), not normalised."""
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with self.hardware.autocast():
             return self.model.encode_image(pixels.to(self.device)).float().cpu()
 
     def pictures(self, pictures: list[Image.Image]) -> Tensor:

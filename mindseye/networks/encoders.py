@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from mindseye.console import chunks
 from mindseye.models import load, sources
-from mindseye.models.hardware import CPU
+from mindseye.models.hardware import CPU, Hardware
+from mindseye.models.quick_inference import quicken
 from mindseye.models.sources import Source
 
 import torch
@@ -25,6 +26,9 @@ class TokenEncoder:
         self.layer, self.limit, self.lead = layer, limit, lead
         self.tokenizer = load.tokenizer(source)
         self.model = load.pretrained(source, "AutoModel", device)
+        quicken(self.model, Hardware(device))
+        if self.model.config.model_type in ("bert", "roberta", "deberta"):  # the later layers are never looked at
+            del self.model.encoder.layer[layer:]
 
     @torch.no_grad()
     def __call__(self, texts: list[str], batch_size: int = 16) -> list[Tokens]:

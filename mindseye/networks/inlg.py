@@ -12,7 +12,7 @@ from typing import Any
 from mindseye.console import Refusal, chunks, say
 from mindseye.formats.rows import Row
 from mindseye.models import checkpoints, load, sources
-from mindseye.models.hardware import CPU
+from mindseye.models.hardware import CPU, sent
 from mindseye.models.sources import Source
 
 import torch
@@ -22,6 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 PICTURE_TOKENS = 10
 PREFIX = 20
+Prediction = tuple[Tensor, Tensor, Tensor | None]  # logits, labels and t
 
 
 class Mapper(nn.Module):
@@ -83,6 +84,10 @@ class Writer(nn.Module):
         self.width = self.lm.get_input_embeddings().embedding_dim
         self.visual: Visual | None = None
 
+    @property
+    def prefix(self) -> int:
+        return PREFIX if self.visual else 0
+
     def save(self, folder: Path) -> None:
         self.lm.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
@@ -98,41 +103,46 @@ class Writer(nn.Module):
         prefix = self.visual.mapper(v)  # (rows, 20, width)
         return torch.cat([prefix, words], dim=1), F.pad(mask, (PREFIX, 0), value=1)
 
-    def forward(self, batch: list[Example], v: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    def forward(self, batch: list[Example], v: Tensor | None) -> Prediction:
         """Teacher forcing: the LM is shown the true target so far, and predicts each next token.
 
         Returns logits (targets, vocabulary) and labels (targets), for all rows' target tokens end to end;
         and t, (rows, clip_width).
         """
-        lengths = [len(example.target) for example in batch]
         if self.seq2seq:
             x, mask = self.embed([example.context for example in batch], v)
             start = self.lm.config.decoder_start_token_id
-            shifted, is_scored = self.padded([[start, *example.target[:-1]] for example in batch])
-            decoder_input = {"decoder_input_ids": shifted}
+            shifted, _ = self.padded([[start, *example.target[:-1]] for example in batch])
+            inputs = {"inputs_embeds": x, "attention_mask": mask, "decoder_input_ids": shifted}
+            firsts = [0 for _ in batch]
         else:
-            x, mask = self.embed([example.context + example.target[:-1] for example in batch], v)
-            # Position j predicts token j + 1, so a row's last len(target) positions predict its target.
-            first_scored = mask.sum(1) - torch.tensor(lengths, device=x.device)  # (rows)
-            positions = torch.arange(x.shape[1], device=x.device)
-            is_scored = mask * (positions >= first_scored[:, None])  # (rows, positions)
-            decoder_input = {}
+            x, _ = self.embed([example.context + example.target[:-1] for example in batch], v)
+            inputs = {"inputs_embeds": x}  # no mask: the padding is on the right, and no position looks that way
+            # Position j predicts token j + 1, so the context's last position predicts the target's first token.
+            firsts = [self.prefix + len(example.context) - 1 for example in batch]
+        scored = [(i, firsts[i] + j) for i, example in enumerate(batch) for j in range(len(example.target))]
+        return self.predict(batch, inputs, scored)
+
+    def predict(self, batch: list[Example], inputs: dict[str, Tensor], scored: list[tuple[int, int]]) -> Prediction:
+        """`scored` has, for each target token, the sequence and the position that predict it."""
+        sequences, positions = sent(scored, self.lm.device).T
 
         # The output layer is a third of GPT-2's work. So a hook catches the last layer's states on their way into
         # it, and lets only the scored positions through.
         caught: list[Tensor] = []
 
-        def keep_scored(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            caught.append(inputs[0][is_scored.bool()])  # (rows, positions, width) -> (targets, width)
+        def keep_scored(_: nn.Module, states: tuple[Tensor]) -> Tensor:
+            caught.append(states[0][sequences, positions])  # (rows, positions, width) -> (targets, width)
             return caught[0]
 
         with self.lm.get_output_embeddings().register_forward_pre_hook(keep_scored):
-            logits = self.lm(inputs_embeds=x, attention_mask=mask, use_cache=False, **decoder_input).logits
-        labels = torch.tensor([token for example in batch for token in example.target], device=x.device)
+            logits = self.lm(**inputs, use_cache=False).logits
+        labels = sent([token for example in batch for token in example.target], self.lm.device)
         if self.visual is None:
             return logits, labels, None
 
-        mean_states = torch.stack([states.mean(0) for states in caught[0].split(lengths)])  # (rows, width)
+        by_example = caught[0].split([len(example.target) for example in batch])
+        mean_states = torch.stack([states.mean(0) for states in by_example])  # (rows, width)
         return logits, labels, self.visual.projection(mean_states)
 
     # ---- Text to token ids
@@ -173,46 +183,4 @@ class Writer(nn.Module):
         unpadded = [torch.tensor(row, dtype=torch.long) for row in rows]
         ids = pad_sequence(unpadded, batch_first=True, padding_side=side)
         mask = pad_sequence([torch.ones_like(row) for row in unpadded], batch_first=True, padding_side=side)
-        return ids.to(self.lm.device), mask.to(self.lm.device)
-
-
-class Decoder:
-    """A batch of texts being written. `logits`, (texts, vocabulary), are those of each text's next token.
-
-    The cache holds the keys and values of what the LM has read, so each new token costs one position.
-    """
-
-    def __init__(self, writer: Writer, contexts: list[list[int]], v: Tensor | None) -> None:
-        self.lm, self.seq2seq = writer.lm, writer.seq2seq
-        self.cache: Any = None
-        if self.seq2seq:
-            x, self.mask = writer.embed(contexts, v, side="right")  # BART's encoder counts positions from the left
-            self.encoded = self.lm.get_encoder()(inputs_embeds=x, attention_mask=self.mask).last_hidden_state
-            self.advance(torch.full((len(x),), self.lm.config.decoder_start_token_id, device=x.device))
-        else:
-            x, self.mask = writer.embed(contexts, v, side="left")  # GPT-2 goes on from the last column
-            positions = (self.mask.cumsum(1) - 1).clamp(min=0)  # padding takes up none
-            self.read(inputs_embeds=x, position_ids=positions, logits_to_keep=1)
-
-    def read(self, **inputs: Any) -> None:
-        output = self.lm(**inputs, attention_mask=self.mask, cache=self.cache, use_cache=True)
-        self.cache = output.cache
-        self.logits = output.logits[:, -1]
-
-    def advance(self, tokens: Tensor) -> None:
-        """Append one token to each text."""
-        if self.seq2seq:
-            self.read(decoder_input_ids=tokens[:, None], encoder_outputs=(self.encoded,))
-        else:
-            self.mask = F.pad(self.mask, (0, 1), value=1)
-            self.read(input_ids=tokens[:, None], position_ids=self.mask.sum(1, keepdim=True) - 1)
-
-    def select(self, texts: list[int]) -> None:
-        """Go on with these texts only. One may be named twice, when a beam forks."""
-        if texts == list(range(len(self.mask))):
-            return
-        index = torch.tensor(texts, device=self.mask.device)
-        self.cache.reorder_cache(index)
-        self.mask = self.mask[index]
-        if self.seq2seq:
-            self.encoded = self.encoded[index]
+        return sent(ids, self.lm.device), sent(mask, self.lm.device)

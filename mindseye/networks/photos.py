@@ -24,7 +24,7 @@ SKETCH = 12  # pixels a side of the miniature by which a copy is known
 
 @dataclass(frozen=True)
 class Seen:
-    vector: bytes
+    vector: bytes  # not normalised
     sketch: bytes
     taken: str | None
 
@@ -33,9 +33,14 @@ class Seen:
 class Photos:
     paths: list[Path]
     digests: list[str]  # of their content
-    vectors: np.ndarray  # (photographs, width), each of length 1
+    features: np.ndarray  # (photographs, width), as CLIP gave them
     sketches: np.ndarray  # (photographs, SKETCH * SKETCH, 3)
     taken: list[str | None]
+
+    @functools.cached_property
+    def vectors(self) -> np.ndarray:
+        """The same, each of length 1."""
+        return F.normalize(torch.from_numpy(self.features)).numpy()
 
     @functools.cached_property
     def shading(self) -> np.ndarray:
@@ -67,7 +72,7 @@ def look(clip: Clip, paths: list[Path], workers: ThreadPoolExecutor) -> list[See
 
     decoded = list(workers.map(decode, paths))
     pixels = [one[0] for one in decoded if not isinstance(one, str)]
-    vectors = iter(F.normalize(clip.pixels(torch.stack(pixels))).numpy() if pixels else [])
+    vectors = iter(clip.pixels(torch.stack(pixels)).numpy() if pixels else [])
     return [one if isinstance(one, str) else Seen(next(vectors).tobytes(), *one[1:]) for one in decoded]
 
 

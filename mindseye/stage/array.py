@@ -1,6 +1,7 @@
 """An .npy file with a line a row, filled a batch at a time by any number of processes, and resumed after a kill."""
 
 import functools
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from mindseye.console import Refusal, rank, say
 from mindseye.formats import records
 from mindseye.formats.arrays import mapped, write_line
 from mindseye.formats.files import digest, file_digest, relative, require_room
+from mindseye.formats.folders import VECTORS
 from mindseye.formats.records import Encoded
 from mindseye.models.hardware import Hardware
 from mindseye.models.sources import Source
@@ -41,6 +43,8 @@ class ArrayFile:
         """The notes of the last array, by its record. An earlier version's array has no others."""
         stage = self.stage
         if not stage.finished or stage.edited() or not records.intact(stage.out, stage.finished):
+            return []
+        if {"the precision", "--precision"} & set(stage.changed()):
             return []
         last = records.read(stage.out, Encoded)
         lines = zip(last.ids, last.keys, self.checksums[stage.out], strict=True)
@@ -106,3 +110,24 @@ def pictures_of(stage: Stage, source: Path) -> tuple[list[Path | str], Encoded]:
     if not any(isinstance(picture, Path) for picture in pictures):
         raise Refusal(f"{source}: no row has an image; draw them with render.py, and give its folder")
     return pictures, record
+
+
+def seen_already(stage: Stage, folder: Path, pictures: list[Path | str]) -> bool:
+    """Has retrieve.py stored these very pictures' vectors, from the same CLIP, precision and code?"""
+    found = records.peek(folder)
+    if not found or VECTORS not in found.files or not records.intact(folder, found):
+        return False
+    same_clip = all(found.decided_by[what] == stage.decided_by[what] for what in ("--clip", "the precision"))
+    same_code = all(found.code[file] == stage.code[file] for file in found.code.keys() & stage.code.keys())
+    untouched = all(plain(path) == path.stem for path in set(pictures) if isinstance(path, Path))  # named by content
+    if is_seen := same_clip and same_code and untouched:
+        stage.note("retrieve.py's vectors", folder / VECTORS, but_seeds="any")
+    return is_seen
+
+
+def copy_vectors(stage: Stage, folder: Path, pictures: list[Path | str], record: Encoded) -> None:
+    lines = mapped(folder / VECTORS)
+    left_out = {id: why for id, why in zip(stage.row_ids, pictures, strict=True) if isinstance(why, str)}
+    record = replace(record, keys=[plain(line)[:16] for line in lines], shape=list(lines.shape), left_out=left_out)
+    stage.save(record, lambda draft: shutil.copyfile(folder / VECTORS, draft))
+    say(f"{stage.out}: {lines.shape}, {len(left_out)} rows left out. They are retrieve.py's vectors (see --look-again)")

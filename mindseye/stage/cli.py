@@ -1,5 +1,7 @@
 """How a script starts and ends: flags from its Options, and one line when it cannot go on."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -16,6 +18,9 @@ Options = TypeVar("Options")
 def run(options_type: type[Options], main: Callable[[Options], None], shares_work: bool = False) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an id in any script can be named on any console
+    # The libraries make a million objects that never die. Looking through them for garbage would cost three seconds.
+    gc.set_threshold(10_000, 10, 100)
+    atexit.register(gc.freeze)
     options = None
     try:
         options = tyro.cli(options_type, description=sys.modules[main.__module__].__doc__)

@@ -19,7 +19,7 @@ def changed(out: Path, old: Record, new: Record, options: dict[str, Option], inp
         is_same = plain(was) == plain(option.recorded) or digest(plain(was)) == new.decided_by.get(option.flag)
         if option.is_path:
             is_same = bool(was) == bool(option.value)
-        if not is_same and (option.is_path or option.counts or name == "precision"):
+        if not is_same and (option.is_path or option.counts or (name == "precision" and name in old.options)):
             found.append(option.flag)
 
     if old.decided_by:
@@ -28,6 +28,13 @@ def changed(out: Path, old: Record, new: Record, options: dict[str, Option], inp
     if new.ids and (old.ids, old.text_digests) != (new.ids, new.text_digests):
         found.append("the content of the rows input")
     return list(dict.fromkeys(found + [what for path, what in inputs.items() if saved_since(path, out)]))
+
+
+def chose_float32(old: Record) -> bool:
+    """Was it made in float32, without being told to? Then `auto` goes on meaning that while the output is kept."""
+    if "precision" not in old.options:  # its stage had no such flag
+        return True
+    return old.options["precision"] == "auto" and old.decided_by.get("the precision") == digest("torch.float32")
 
 
 def saved_since(path: Path, out: Path) -> bool:

@@ -13,6 +13,8 @@ from mindseye.formats.pictures import is_whole
 from mindseye.pages import contact_sheet
 from mindseye.stage.stage import Stage
 
+import numpy as np
+
 
 class Folder(ABC):
     """A shelf for Stage.each. The cache notes each picture's line of the index."""
@@ -46,7 +48,7 @@ class Folder(ABC):
             draft.write_bytes(png)
         return name
 
-    def save(self, record: records.Pictured, index: list[Entry]) -> None:
+    def save(self, record: records.Pictured, index: list[Entry], vectors: np.ndarray | None = None) -> None:
         """What these rows had before is set aside. Other rows' pictures stay where they are."""
         if rank():
             return
@@ -56,5 +58,5 @@ class Folder(ABC):
         ]
         ids, files = {entry.id for entry in index}, {entry.file for entry in index}
         bring_back(self.path, files)
-        self.stage.save(record, lambda draft: write_index(draft, index, contact_sheet(index)))
+        self.stage.save(record, lambda draft: write_index(draft, index, contact_sheet(index), vectors))
         set_aside(self.path, {entry.file for entry in before if entry.id in ids} - files)

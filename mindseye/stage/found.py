@@ -12,6 +12,8 @@ from mindseye.formats.pictures import reduced
 from mindseye.networks.photos import THREADS, Photos
 from mindseye.stage.folder import Folder
 
+import numpy as np
+
 LONGEST = 768  # pixels: more than any scorer looks at
 
 
@@ -37,16 +39,17 @@ class FoundFolder(Folder):
         if not used:
             raise Refusal(f"{source}: holds only the rows' own pictures, which they never get")
         files = dict(zip(used, self.each(copies, [photos.paths[i] for i in used]), strict=True))
-        index = []
-        for id, (text, cut), i in zip(self.stage.row_ids, asked, chosen, strict=True):
+        index, vectors = [], np.zeros((len(chosen), photos.features.shape[1]), np.float32)
+        for place, (id, (text, cut), i) in enumerate(zip(self.stage.row_ids, asked, chosen, strict=True)):
             if i is None:
                 index.append(Entry(id, text, None, status="no photograph is left for it", cut=cut))
             else:
                 photo = photos.paths[i].relative_to(source).as_posix()
                 index.append(Entry(id, text, files[i].file, cut=cut, photo=photo))
+                vectors[place] = photos.features[i]
 
         run = records.Run(name=f"{name}, retrieved", retrieved=True)
-        self.save(records.Pictured(run=run, failed=failed, cut=sum(cut for _, cut in asked)), index)
+        self.save(records.Pictured(run=run, failed=failed, cut=sum(cut for _, cut in asked)), index, vectors)
         say(
             f"{self.path}: {len(index) - failed} of {len(index)} rows got a photograph; "
             f"{len(used)} of the {len(photos.paths)} in the folder are used"

@@ -47,7 +47,7 @@ class Library:
 
     def __init__(self, eye: Eye, batch_size: int = 32, keep: bool = False) -> None:
         self.eye, self.batch_size = eye, batch_size
-        self.cache = Cache(cache_folder() / "photos", digest(imported_by(Path(photos.__file__))), explain)
+        self.cache = Cache(cache_folder() / "photographs", digest(imported_by(Path(photos.__file__))), explain)
         if keep:
             self.cache.keep()
 

@@ -177,6 +177,8 @@ class Stage:
         from mindseye.models import hardware  # it imports PyTorch, which prepare.py and report.py do without
 
         chosen = hardware.choose(device, precision)
+        if (last := self.finished) and (self.keep or last.kept) and earlier.chose_float32(last):
+            chosen = replace(chosen, dtype=hardware.CPU.dtype)
         self.note("the precision", str(chosen.dtype))
         say(f"{self.name}: on {chosen}" + (f", in {processes()} processes" if processes() > 1 else ""))
         return chosen

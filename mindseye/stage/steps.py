@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 POINTS = 10  # of a loss curve, in each epoch
+READ_EVERY = 50  # losses
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,14 @@ class Steps:
             say(f"the warm-up of {schedule.warmup} steps outlasts the run of {self.total}; it is cut to {cut}")
         self.done = 0
         self.sums: dict[str, dict[int, list[float]]] = {}  # loss -> point of its curve -> epochs, value, count
+        self.unread: list[tuple[int, str, Tensor]] = []  # step, name, loss
         self.kept: dict[str, Any] = {}  # whatever else the loop needs after resuming
 
-    def resumable(self, optimiser: Any) -> Iterator[Step]:
-        """The steps that are still to do. The optimiser and its weights are saved now and then, and restored."""
+    def resumable(self, optimiser: Any, groups: list[int] | None = None) -> Iterator[Step]:
+        """The steps that are still to do. The optimiser and its weights are saved now and then, and restored.
+
+        `groups` has a number for each example. Those with the same number stay side by side when they are shuffled.
+        """
         self.restore(optimiser)
         saved_at, order = time.monotonic(), list[int]()
         remaining = range(self.done, self.total)
@@ -57,27 +62,32 @@ class Steps:
         ):
             epoch, place = divmod(number, self.per_epoch)
             if place == 0 or not order:
-                generator = torch.Generator().manual_seed(row_seed(self.seed, f"epoch {epoch}"))
-                order = torch.randperm(self.examples, generator=generator).tolist()
+                order = shuffled(groups or range(self.examples), row_seed(self.seed, f"epoch {epoch}"))
             torch.manual_seed(row_seed(self.seed, f"step {number}"))
             batch = order[place * self.batch_size : (place + 1) * self.batch_size]
             ends_epoch = place == self.per_epoch - 1
             yield Step(number, epoch, learning_rate(number, self.total, self.schedule), batch, ends_epoch)
+            is_due = time.monotonic() - saved_at >= self.save_every
+            if ends_epoch or (is_due and rank() == 0) or len(self.unread) >= READ_EVERY:
+                self.read_losses()
             if ends_epoch:
                 self.report(epoch)
             self.done = number + 1
-            if time.monotonic() - saved_at >= self.save_every and rank() == 0:
+            if is_due and rank() == 0:
                 self.save(optimiser)
                 saved_at = time.monotonic()
 
     def log(self, **losses: Tensor | float) -> None:
-        point = self.done * POINTS // self.per_epoch
-        for name, loss in losses.items():
-            value = loss.item() if isinstance(loss, Tensor) else loss
-            if not math.isfinite(value):
-                raise Refusal(f"{name} is {value} at step {self.done}: lower --rate, or use --precision float32")
-            sums = self.sums.setdefault(name, {}).setdefault(point, [0.0, 0.0, 0])
-            sums[:] = sums[0] + (self.done + 1) / self.per_epoch, sums[1] + value, sums[2] + 1
+        """The numbers are read later. To ask a GPU for one is to wait until it has nothing left to do."""
+        self.unread += [(self.done, name, torch.as_tensor(loss).detach()) for name, loss in losses.items()]
+
+    def read_losses(self) -> None:
+        for number, name, loss in self.unread:
+            if not math.isfinite(value := loss.item()):
+                raise Refusal(f"{name} is {value} at step {number}: lower --rate, or use --precision float32")
+            sums = self.sums.setdefault(name, {}).setdefault(number * POINTS // self.per_epoch, [0.0, 0.0, 0])
+            sums[:] = sums[0] + (number + 1) / self.per_epoch, sums[1] + value, sums[2] + 1
+        self.unread.clear()
 
     def report(self, epoch: int) -> None:
         line = f"epoch {epoch}:"
@@ -128,6 +138,13 @@ class Steps:
         if optimiser.scaler and saved["scaler"]:
             optimiser.scaler.load_state_dict(saved["scaler"])
         say(f"resuming at step {self.done} of {self.total}")
+
+
+def shuffled(groups: Sequence[int], seed: int) -> list[int]:
+    """The examples' numbers, with their groups in a random order."""
+    order = torch.randperm(max(groups) + 1, generator=torch.Generator().manual_seed(seed))
+    turn = order.argsort().tolist()  # of each group
+    return sorted(range(len(groups)), key=lambda example: turn[groups[example]])
 
 
 def weights_of(optimiser: Any) -> list[Tensor]:

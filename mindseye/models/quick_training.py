@@ -1,0 +1,80 @@
+"""Less overhead in a training step, with the same gradients. A trainer works without this file, only more slowly."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from mindseye.models.hardware import Hardware, reuse_memory
+from mindseye.models.quick_inference import fuse_gelu
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+def quicken(lm: Any, hardware: Hardware) -> None:
+    fuse_gelu(lm)
+    words, output = lm.get_input_embeddings().weight, lm.get_output_embeddings()
+    for layer in lm.modules():
+        if isinstance(layer, nn.Embedding) and layer.weight is words and words.requires_grad:
+            layer.register_forward_hook(gradient_by_rows)
+    if hardware.device.type != "cpu":  # a GPU reuses its memory already, and draws random numbers at no cost
+        return
+    reuse_memory()
+    lm.forward = functools.partial(QuickDropout().around, lm.forward)
+    if hardware.dtype != torch.float32 and output.weight.requires_grad and output.bias is None:
+        room = torch.empty_like(output.weight, dtype=hardware.dtype), torch.empty_like(output.weight)
+        output.forward = lambda states: OutputLayer.apply(states.to(hardware.dtype), output.weight, room)
+
+
+def gradient_by_rows(layer: nn.Embedding, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
+    """Add to the gradient of the words that were looked up. Autograd would fill a table of all 50,000 with zeros."""
+
+    def add(gradient: Tensor) -> None:
+        if layer.weight.grad is None:  # the output layer has weights of its own, or took no part in the loss
+            layer.weight.grad = torch.zeros_like(layer.weight)
+        scale = getattr(layer, "embed_scale", 1.0)
+        layer.weight.grad.index_add_(0, inputs[0].flatten(), gradient.flatten(0, -2), alpha=scale)
+
+    vectors = vectors.detach().requires_grad_()
+    vectors.register_hook(add)
+    return vectors
+
+
+class OutputLayer(torch.autograd.Function):
+    """What autocast would compute, in two lasting buffers. It would ask the system for 300 MB afresh at every step."""
+
+    @staticmethod
+    def forward(saved: Any, states: Tensor, weight: Tensor, room: tuple[Tensor, Tensor]) -> Tensor:
+        saved.save_for_backward(states, weight)
+        saved.room = half, _ = room
+        return F.linear(states, half.copy_(weight))
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        (states, weight), (half, full) = saved.saved_tensors, saved.room
+        of_states = gradient @ half.copy_(weight)
+        of_weight = torch.mm(gradient.T, states, out=half)
+        weight.grad = full.copy_(of_weight) if weight.grad is None else weight.grad.add_(of_weight)
+        return of_states, None, None
+
+
+class QuickDropout(TorchFunctionMode):
+    """On a CPU, PyTorch draws a random number for each value. One of 64 bits is enough for four."""
+
+    def around(self, forward: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+        with self:
+            return forward(*arguments, **settings)
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), settings: Any = None) -> Any:
+        return (dropout if function is F.dropout else function)(*arguments, **settings or {})
+
+
+def dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    if not training or not 0 < p < 1:
+        return F.dropout(x, p, training)
+    bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+    draws = bits.view(torch.int16)[: x.numel()].view(x.shape)  # evenly from -2**15 to 2**15
+    is_kept = draws >= int(p * 2**16) - 2**15
+    return (x * is_kept).mul_(1 / (1 - p))
