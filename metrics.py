@@ -205,7 +205,7 @@ def captions(batches: Batches[Path], scorer: Scorer) -> Iterator[list[str]]:
     for paths in batches:
         yield captioner([open_picture(path) for path in paths])
     del captioner
-    release()  # BLIP-2 is too large to linger
+    release(collect=False)  # BLIP-2 is too large to linger
 
 
 # ---- Of all rows

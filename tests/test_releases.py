@@ -41,7 +41,7 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
     shutil.copytree(".", "../as-released", ignore=shutil.ignore_patterns("release"))
     before = {path: content for path, content in contents(".").items() if path.suffix != ".json"}
 
-    run(commands["texts.jsonl"].replace("--out texts", "--out again"))
+    run(commands["texts.jsonl"].replace("--out texts", "--precision float32 --out again"))
     run(commands["gill"].replace("--out gill", "--out again"))
     assert lines("again.jsonl") == lines("texts.jsonl")
     for command in commands.values():

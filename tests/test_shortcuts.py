@@ -5,7 +5,7 @@ from pathlib import Path
 import finetune
 import pretrain_mapper
 from mindseye.console import ahead
-from mindseye.models import hardware, load, quick_training, sources
+from mindseye.models import hardware, load, quick_inference, quick_training, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.networks.clip import Clip
 from mindseye.networks.decoder import Decoder, load_writer, safe_for
@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import edit_script, lines, photograph, refused, run, spy, stored, write_rows
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FAMILIES = ["gpt2", "bart", "t5"]
 HALF = Hardware(CPU.device, torch.bfloat16)
@@ -43,7 +44,7 @@ def writer_of(folder, kind=Writer):
 
 def gradients(writer, on=CPU, passes=1):
     for _ in range(passes):
-        with on.autocast():
+        with on.autocast(), sdpa_kernel(SDPBackend.MATH):  # so that both sides round alike
             loss = sum(finetune.step_losses(writer, BATCH, V, True).values())
         loss.backward()
     return {name: weight.grad for name, weight in writer.named_parameters()}
@@ -82,10 +83,10 @@ def test_quick_training_gives_autograds_gradients_and_adds_them_up(model, reques
     for layer in [*plain.modules(), *quick.modules()]:
         if hasattr(layer, "embed_scale"):
             layer.embed_scale = 2.0
-    quick_training.quicken(quick.lm, on)
+    quick_training.quicken(quick, on)
     expected, found = gradients(plain, on, passes=2), gradients(quick, on, passes=2)
     for name, gradient in expected.items():
-        assert (found[name] - gradient).norm() <= (1e-4 if on is CPU else 0.1) * gradient.norm() + 1e-3, name
+        assert (found[name] - gradient).norm() <= (1e-4 if on is CPU else 0.01) * gradient.norm() + 1e-3, name
 
 
 def test_quick_dropout_is_dropout(model, monkeypatch):
@@ -94,7 +95,7 @@ def test_quick_dropout_is_dropout(model, monkeypatch):
     assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
     assert [(dropped.flatten()[i::4] == 0).float().mean() for i in range(4)] == pytest.approx([0.1] * 4, abs=0.004)
     writer, calls = writer_of(model("bart")).train(), spy(monkeypatch, quick_training, "dropout")
-    quick_training.quicken(writer.lm, CPU)
+    quick_training.quicken(writer, CPU)
     assert not torch.equal(writer(BATCH, V)[0], writer(BATCH, V)[0]) and calls
 
 
@@ -125,6 +126,22 @@ def test_half_precision_keeps_the_probabilities_of_logits_that_are_far_from_zero
             found = Decoder(load_writer(sources.find("./m"), on), contexts, v).logits.log_softmax(-1)
         assert (found - expected).abs().max() < tolerance
     assert not torch.equal(found, expected)
+
+
+@torch.no_grad()
+def test_the_quick_unet_is_the_plain_one(model, has_bfloat16, monkeypatch):
+    unet = load.pipeline(sources.find_renderer(str(model("sd"))), HALF).unet
+    z, c = torch.randn(2, 4, 64, 64).bfloat16(), torch.randn(2, 5, unet.config.cross_attention_dim).bfloat16()
+    expected = unet(z, 500, c).sample
+    quick_inference.quicken_unet(unet, HALF)
+    assert (unet(z, 500, c).sample - expected).norm() < 0.02 * expected.norm() and not unet.conv_in.weight.numel()
+
+
+def test_attention_in_parts_is_attention():
+    q, k, v = torch.randn(3, 2, 3, 1030, 8)
+    for settings in ({"attn_mask": None, "dropout_p": 0.0}, {"attn_mask": torch.randn(1030, 1030)}, {"scale": 2}):
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, **settings)
+        torch.testing.assert_close(quick_inference.attention(q, k, v, **settings), expected)
 
 
 def test_t5_never_writes_in_float16(model):

@@ -11,7 +11,6 @@ from mindseye.networks import scorers
 from mindseye.networks.clip import Clip
 from mindseye.networks.encoders import SentenceEncoder
 from mindseye.networks.gill import GILL, IMG_TOKENS
-from mindseye.networks.inlg import PREFIX, Example, Writer
 
 import lpips
 import numpy as np
@@ -30,24 +29,6 @@ def gill_loss(causal_lm: Any, model: GILL, texts: list[list[int]], targets: Tens
     states = causal_lm(inputs_embeds=x, output_hidden_states=True, use_cache=False).hidden_states[-1]
     g = torch.stack([states[row, len(text) : len(text) + IMG_TOKENS] for row, text in enumerate(texts)])
     return (model(g) - targets).norm(dim=-1).mean()
-
-
-def teacher_loss(writer: Writer, batch: list[Example], v: Tensor, length: int) -> Tensor:
-    """Padded to a fixed length, with logits everywhere and the labels masked."""
-    x, _ = writer.embed([(e.context + e.target + [0] * length)[:length] for e in batch], v)
-    labels = [([-100] * (PREFIX + len(e.context)) + e.target + [-100] * length)[1 : PREFIX + length] for e in batch]
-    logits = writer.lm(inputs_embeds=x, use_cache=False).logits[:, :-1]
-    return F.cross_entropy(logits.flatten(0, 1), torch.tensor(labels, device=v.device).flatten(), label_smoothing=0.1)
-
-
-def decode_row(writer: Writer, context: list[int], v: Tensor, tokens: int) -> list[int]:
-    """No batch and no cache: the whole text is read again for each new token."""
-    x, text = writer.embed([context], v[None])[0], []
-    for _ in range(tokens):
-        token = writer.lm(inputs_embeds=x, use_cache=False).logits[:, -1:].argmax(-1)
-        x = torch.cat([x, writer.lm.get_input_embeddings()(token)], dim=1)
-        text.append(int(token))
-    return text
 
 
 @torch.no_grad()
@@ -87,8 +68,8 @@ def score_method(drawn: list[Path], real: list[Path], models: Preset, device: to
 
 
 @torch.no_grad()
-def index_photos(clip: Clip, paths: list[Path]) -> Tensor:
-    """open_clip's own example, in batches."""
-    batches = [paths[start : start + 32] for start in range(0, len(paths), 32)]
-    pixels = (torch.stack([clip.preprocess(Image.open(path)) for path in batch]) for batch in batches)
-    return F.normalize(torch.cat([clip.model.encode_image(batch.to(clip.device)).cpu() for batch in pixels]))
+def index_photos(model: Any, preprocess: Any, paths: list[Path], hardware: Hardware) -> Tensor:
+    """open_clip's own example, in one batch."""
+    pixels = torch.stack([preprocess(Image.open(path)) for path in paths])
+    with hardware.autocast():
+        return F.normalize(model.encode_image(pixels.to(hardware.device)).float().cpu())

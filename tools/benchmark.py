@@ -1,14 +1,15 @@
-"""Time the stages' own code beside the usual way (baselines.py): the same inputs, and each side in turn.
+"""Time our code beside its peers, on the same inputs: a warm-up, and then three turns for each side.
 
     python tools/benchmark.py --out speed.json
-    python tools/benchmark.py --device cuda --precision auto --vicuna
+    python tools/benchmark.py --only features pretrain_mapper finetune generate --past 9421a38
+    python tools/benchmark.py --device cuda --vicuna
 
-Each pair must first give the same result. Writes a flat JSON object of ratios of median times; above 1, ours is the
-faster. The exception is gill_step_over_no_grad, which is our time over the limit's. Weights and token ids may be
-random: they do not change the time.
+Writes a flat JSON object of ratios of median times; above 1, ours is the faster. The exception is
+gill_step_over_no_grad, which is our time over the limit's. docs/performance.md says what each key compares.
 """
 
 import contextlib
+import functools
 import io
 import json
 import shutil
@@ -17,11 +18,10 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import Any
 from unittest import mock
 
-import finetune
 import generate
 import metrics
 import render
@@ -31,11 +31,13 @@ from mindseye.formats.files import write_lines
 from mindseye.formats.folders import read_folder
 from mindseye.formats.rows import shuffled_order
 from mindseye.models import hardware, load, presets, sources
+from mindseye.models.hardware import Hardware
 from mindseye.networks import gill
-from mindseye.networks.inlg import Decoder, Example, Visual, Writer
+from mindseye.networks.decoder import Decoder, load_writer
 
 import baselines
-import benchmark_laptop
+import benchmark_pictures
+import benchmark_stages
 import numpy as np
 import torch
 import tyro
@@ -52,21 +54,6 @@ def same_gradients(tolerance: float) -> Callable[[dict[str, Any]], None]:
                 assert error < tolerance, f"{name}: relative error {error:.2g}"
 
     return check
-
-
-def stepper(model: torch.nn.Module, watched: Tensor, fused: bool) -> Callable[[], Tensor]:
-    """What follows a backward pass. The rate is 0, so that every round starts from the same weights."""
-    optimiser = torch.optim.AdamW(model.parameters(), lr=0, fused=fused or None)
-
-    def step() -> Tensor:
-        assert watched.grad is not None
-        gradient = watched.grad.clone()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
-        return gradient
-
-    return step
 
 
 def saved_bytes(lm: Any, work: Callable[[], Any]) -> int:
@@ -90,9 +77,8 @@ def saved_bytes(lm: Any, work: Callable[[], Any]) -> int:
     return sum(sum(saved.values()) for saved in passes)
 
 
-def time_gill(options: Options, device: torch.device) -> dict[str, float]:
-    chosen = hardware.choose(options.device, options.precision)
-    dtype, accelerator = chosen.dtype, chosen.accelerator()
+def time_gill(options: Options, chosen: Hardware) -> dict[str, float]:
+    device, dtype, accelerator = chosen.device, chosen.dtype, chosen.accelerator()
     if options.vicuna:
         with device:  # LlamaConfig's defaults are the 7B model's
             library = sources.transformers()
@@ -107,8 +93,16 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
     # Sixteen quantiles of a log-normal with WIT's mean of 170 tokens: from 60 to 386.
     spread = np.exp([0.5 * NormalDist().inv_cdf((i + 0.5) / 16) for i in range(16)])
     texts = [torch.randint(5, 30000, (round(n),)).tolist() for n in 170 * spread / spread.mean()]
-    rows, targets, step = list(range(16)), torch.randn(16, *shape, device=device), stepper(model, model.img, True)
+    rows, targets = list(range(16)), torch.randn(16, *shape, device=device)
     stored: Any = targets.cpu().numpy()
+    optimiser = torch.optim.AdamW(model.parameters(), lr=0, fused=True)  # so every turn starts from the same weights
+
+    def step() -> Tensor:
+        gradient: Any = model.img.grad
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        return gradient
 
     def ours(kept: dict[int, Tensor] | None = None, texts: list[list[int]] = texts) -> Tensor:
         wit_finetune.backward(model, wit_finetune.Split(lm, texts, stored, kept=kept), rows, accelerator)
@@ -126,7 +120,7 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
     if options.vicuna:
         for name, batch in (("170 on average", texts), *((f"{n} each", [[5] * (n - 8)] * 16) for n in (512, 2048))):
             torch.accelerator.reset_peak_memory_stats()
-            epoch = race(options, lambda _: None, ours=lambda b=batch: ours(None, b))["ours"] * 359_800 / 16  # type: ignore[misc]
+            epoch = race(options, {"ours": functools.partial(ours, None, batch)}, lambda _: None)["ours"] * 359_800 / 16
             print(
                 f"tokens {name}: {epoch:.0f} s an epoch, peak {torch.accelerator.max_memory_allocated() / 1e9:.1f} GB"
             )
@@ -135,7 +129,9 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
     print(f"saved for the backward pass: baseline {memory[0] / 1e6:.0f} MB, ours {memory[1] / 1e6:.0f} MB")
     longest = max(map(len, texts)) + gill.IMG_TOKENS
     sides = {"to_512": lambda: padded(512), "to_longest": lambda: padded(longest), "later": lambda: ours(kept)}
-    t = race(options, same_gradients(1e-3 if dtype == torch.float32 else 0.15), ours=ours, no_grad=no_grad, **sides)
+    t = race(
+        options, {"ours": ours, "no_grad": no_grad, **sides}, same_gradients(1e-3 if dtype == torch.float32 else 0.15)
+    )
     return {
         "gill_step": t["to_512"] / t["ours"],
         "gill_step_vs_longest": t["to_longest"] / t["ours"],
@@ -145,82 +141,34 @@ def time_gill(options: Options, device: torch.device) -> dict[str, float]:
     }
 
 
-def gpt2_writer(device: torch.device) -> Writer:
-    writer = Writer(sources.find(presets.PAPER.gpt2, "--lm"), device)
-    writer.visual = Visual(512, writer.width, presets.PAPER.mapper_layers).to(device)
-    return writer.eval()  # without dropout, both sides must agree
-
-
-def time_finetune(options: Options, device: torch.device) -> dict[str, float]:
-    writer, v = gpt2_writer(device), torch.randn(8, 512, device=device)
-    ids = torch.randint(50000, (8, 80)).tolist()  # ROCStories' lengths: about 14 tokens in, and 30 to 58 out
-    batch = [Example(i, row[:14], row[14 : 44 + 4 * i]) for i, row in enumerate(ids)]
-    watched = writer.get_parameter("visual.mapper.queries")
-    our_step, usual_step = stepper(writer, watched, True), stepper(writer, watched, False)
-
-    def ours() -> Tensor:
-        finetune.step_losses(writer, batch, v, switched_on=False)["teacher"].backward()
-        return our_step()
-
-    def padded() -> Tensor:
-        baselines.teacher_loss(writer, batch, v, 150).backward()
-        return usual_step()
-
-    t = race(options, same_gradients(1e-3), ours=ours, padded=padded)
-    return {"finetune_step": t["padded"] / t["ours"]}
-
-
 @torch.inference_mode()
-def time_decode(options: Options, device: torch.device) -> dict[str, float]:
-    writer, v = gpt2_writer(device), torch.randn(64, 512, device=device)
-    contexts = torch.randint(50000, (64, 15)).tolist()  # with the prefix, 35 positions
+def time_decode(options: Options, chosen: Hardware) -> dict[str, float]:
+    """GPT-2, greedily: 64 texts of 35 tokens, and 45 more for each."""
+    source, contexts = sources.find(presets.PAPER.gpt2), torch.randint(50000, (64, 35))
+    writer = load_writer(source, chosen)
+    stock = load.pretrained(source, "AutoModelForCausalLM", chosen.device, chosen.dtype)
+
+    def ours() -> list[list[int]]:
+        with chosen.autocast():
+            return generate.decode(Decoder(writer, contexts.tolist(), None), generate.greedy, lambda y: len(y) == 45)
 
     def library() -> list[list[int]]:
-        x, mask = writer.embed(contexts, v)
-        return writer.lm.generate(inputs_embeds=x, attention_mask=mask, max_new_tokens=45, eos_token_id=None).tolist()
+        ids = contexts.to(chosen.device)
+        return stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=45, eos_token_id=None)[
+            :, 35:
+        ].tolist()
 
     def same(results: dict[str, Any]) -> None:
-        assert results["ours"] == results["library"] and results["ours"][0] == results["one_row"]
+        """In half precision the two round differently, and one other token changes all that follows."""
+        first_agrees = [a[0] == b[0] for a, b in zip(*results.values(), strict=True)]
+        assert results["ours"] == results["library"] if chosen.dtype == torch.float32 else fmean(first_agrees) > 0.4
 
-    t = race(
-        options,
-        same,
-        ours=lambda: generate.decode(Decoder(writer, contexts, v), generate.greedy, lambda text: len(text) == 45),
-        library=library,
-        one_row=lambda: baselines.decode_row(writer, contexts[0], v[0], 45),  # all rows cost the same
-    )
-    return {"decode": 64 * t["one_row"] / t["ours"], "decode_vs_generate": t["library"] / t["ours"]}
+    t = race(options, {"ours": ours, "library": library}, same)
+    return {"decode_vs_generate": t["library"] / t["ours"]}
 
 
-def time_render(options: Options, device: torch.device) -> dict[str, float]:
-    stock = load.diffusers().StableDiffusionPipeline(
-        **benchmark_laptop.stable_diffusion_parts(),
-        scheduler=load.diffusers().PNDMScheduler(
-            1000, 0.00085, 0.012, "scaled_linear", skip_prk_steps=True, steps_offset=1
-        ),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
-    stock.save_pretrained("sd")
-    stock.to(device).set_progress_bar_config(disable=True)
-    ours = load.pipeline(sources.Source("sd", "--renderer", ""), hardware.choose(options.device, "auto"))
-    noise = torch.randn(1, 4, 64, 64, device=device)  # a seed gives other noise in another precision
-
-    @torch.inference_mode()
-    def draw() -> Any:
-        *_, z = render.denoise(ours, ["a"], noise.to(ours.unet.dtype), 2, 7.5, None)
-        return render.to_pixels(ours, z)
-
-    def same(results: dict[str, Any]) -> None:
-        assert np.abs(results["ours"].images - results["stock"].images).mean() < 0.02
-
-    t = race(options, same, ours=draw, stock=lambda: stock("a", output_type="np", num_inference_steps=2, latents=noise))
-    return {"render": t["stock"] / t["ours"]}
-
-
-def time_score(options: Options, device: torch.device) -> dict[str, float]:
-    subjects, count = pocket.subjects(), 64
+def time_score(options: Options, chosen: Hardware) -> dict[str, float]:
+    subjects, count = pocket.subjects(), min(len(pocket.subjects()), round(64 * options.scale))
     for i, glyph in enumerate(pocket.glyphs()[:count]):
         Image.fromarray(glyph).save(f"{i}.png")
     order, drawn = shuffled_order([str(i + 1) for i in range(count)]), []
@@ -242,34 +190,35 @@ def time_score(options: Options, device: torch.device) -> dict[str, float]:
         return [[one[part][name] for name in one["scores"] for part in ("scores", "floor")] for one in written]
 
     real = [Path(f"{i}.png") for i in order]
+    sides = {
+        "ours": ours,
+        "unshared": lambda: [baselines.score_method(paths, real, presets.POCKET, chosen.device) for paths in drawn],
+    }
     t = race(
-        options,
-        lambda results: np.testing.assert_allclose(results["ours"], results["unshared"], atol=1e-4),
-        ours=ours,
-        unshared=lambda: [baselines.score_method(paths, real, presets.POCKET, device) for paths in drawn],
+        options, sides, lambda results: np.testing.assert_allclose(results["ours"], results["unshared"], atol=1e-4)
     )
     return {"score_six": t["unshared"] / t["ours"]}
 
 
 def main(options: Options) -> None:
     warnings.filterwarnings("ignore", module="torchvision")  # about the lpips package's old call
-    options = replace(options, out=options.out.resolve(), wit=options.wit.resolve() if options.wit else None)
-    timers = {
+    options = replace(options, out=options.out.resolve())
+    timers: dict[str, Callable[[Options, Hardware], dict[str, float]]] = {
+        **{stage: functools.partial(benchmark_stages.time_stage, stage) for stage in benchmark_stages.ROWS},
+        "ctranslate2": benchmark_stages.time_ctranslate2,
         "gill": time_gill,
-        "finetune": time_finetune,
         "decode": time_decode,
-        "render": time_render,
         "score": time_score,
-        "photos": benchmark_laptop.time_photos,
-        "illustrate": benchmark_laptop.time_illustrate,
-        "scene": benchmark_laptop.time_scene,
-        "openvino": benchmark_laptop.time_openvino,
+        "photos": benchmark_pictures.time_photos,
+        "render": benchmark_pictures.time_render,
+        "openvino": benchmark_pictures.time_openvino,
     }
     ratios: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for part in options.only:
             torch.manual_seed(0)
-            ratios |= timers[part](options, hardware.choose(options.device).device)
+            print(f"\n{part}", flush=True)
+            ratios |= timers[part](options, hardware.choose(options.device, options.precision))
             hardware.release()
             rounded = {key: round(value, 2) for key, value in ratios.items()}
             options.out.write_text(json.dumps(rounded, indent=2) + "\n")

@@ -7,12 +7,23 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal, get_args
 
-from mindseye.models import hardware
 from mindseye.stage.options import Device, Precision
 
 import torch
 
-Part = Literal["gill", "finetune", "decode", "render", "score", "photos", "illustrate", "scene", "openvino"]
+Part = Literal[
+    "features",
+    "pretrain_mapper",
+    "finetune",
+    "generate",
+    "ctranslate2",
+    "gill",
+    "decode",
+    "score",
+    "photos",
+    "render",
+    "openvino",
+]
 
 
 @dataclass
@@ -22,34 +33,38 @@ class Options:
     only: tuple[Part, ...] = get_args(Part)
     """What to time."""
     rounds: int = 3
-    """The most turns for each side."""
-    minutes: float = 4
-    """For each part. On a slow machine, a further turn that would end after this is left out."""
+    """Timed turns for each side."""
     device: Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
-    precision: Precision = "float32"
-    """Of the LM on both sides of the GILL pairs."""
-    wit: Path | None = None
-    """For scene: a table of real WIT rows, with title and text. Default: the samples' pictured.csv, if it is there."""
+    precision: Precision = "auto"
+    """Of ours and of its peer."""
+    task: Literal["commongen", "rocstories"] = "commongen"
+    """For the stages: BART with ten beams, or GPT-2 and greedy decoding."""
+    scale: float = 1
+    """For the stages and score: this many times the usual number of rows."""
+    past: str | None = None
+    """For the stages: a commit of this repository to time as well."""
     vicuna: bool = False
     """Time GILL at the paper's size, with random weights, and print an epoch's time and memory. Needs a large GPU."""
 
 
-def race(options: Options, same: Callable[[dict[str, Any]], None], **sides: Callable[[], Any]) -> dict[str, float]:
-    """Median seconds for each side. `same` checks the first round's results."""
+Sides = dict[str, Callable[[], Any]]
+
+
+def race(options: Options, sides: Sides, same: Callable[[Any], None], warm_up: Sides | None = None) -> dict[str, float]:
+    """Median seconds for each side. First each has a turn that is not timed, or does its `warm_up`."""
+    for side in (warm_up or sides).values():
+        side()
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for turn in range(options.rounds):
-        if turn and sum(map(sum, seconds.values())) * (turn + 1) / turn > 60 * options.minutes:
-            break
         results = {}
-        for name, side in sides.items():
+        for name in reversed(sides) if turn % 2 else sides:  # no side is always first
             start = time.perf_counter()
-            results[name] = side()
-            if hardware.device(options.device).type != "cpu":
+            results[name] = sides[name]()
+            if torch.accelerator.is_available():
                 torch.accelerator.synchronize()
             seconds[name].append(time.perf_counter() - start)
-        if turn == 0:
-            same(results)
+        same(results)
     for name, values in seconds.items():
         print(f"{name:12}", *(f"{value:.2f} s" for value in values), flush=True)
     return {name: median(values) for name, values in seconds.items()}

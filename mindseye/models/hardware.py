@@ -110,9 +110,10 @@ def reuse_memory() -> None:
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def release() -> None:
+def release(collect: bool = True) -> None:
     """Hand back the memory of a model that nothing refers to any more, before the next one loads."""
-    gc.collect()
+    if collect:  # it takes half a second, and only a model whose parts refer to one another needs it
+        gc.collect()
     if platform.libc_ver()[0] == "glibc":  # it keeps freed memory for itself unless it is asked
         ctypes.CDLL(None).malloc_trim(0)
     if torch.accelerator.is_available():

@@ -13,7 +13,7 @@ from mindseye.console import Refusal, say
 from mindseye.models import half_storage
 from mindseye.models.half_storage import widen
 from mindseye.models.hardware import Hardware, release
-from mindseye.models.sources import Source, explained, is_ofa, transformers
+from mindseye.models.sources import Source, explained, is_cached, is_ofa, transformers
 
 import torch
 from torch import nn
@@ -27,7 +27,7 @@ def fetched(loader: Callable[..., Any], name: str, **settings: Any) -> Any:
         if Path(name).is_dir():
             raise
         try:
-            return loader(name, local_files_only=True, **settings)
+            return loader(name, **settings | {"local_files_only": True})
         except Exception:
             raise error from None
 
@@ -43,8 +43,10 @@ def config(source: Source) -> Any:
     return from_pretrained(transformers().AutoConfig, source)
 
 
-def tokenizer(source: Source) -> Any:
-    loaded = from_pretrained(transformers().AutoTokenizer, source)
+def tokenizer(source: Source, may_chat: bool = True) -> Any:
+    # Even at a known commit it lists the hub's files, to look for chat templates. That takes longer than the loading.
+    is_here = not may_chat and is_cached(source, "tokenizer.json", "tokenizer_config.json")
+    loaded = from_pretrained(transformers().AutoTokenizer, source, local_files_only=is_here)
     with explained(source.name, source.flag):
         if len(loaded) <= len(loaded.all_special_ids):  # without its files a tokenizer loads, and knows no words
             raise ValueError("it has no tokenizer files")

@@ -1,17 +1,21 @@
 """Quicker layers for a model that will not be trained, saved or moved again."""
 
 import platform
+from collections.abc import Callable
 from typing import Any
 
 from mindseye.models.hardware import Hardware, reuse_memory
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 # PyTorch ships two libraries of matrix products for x86. In float32, its default runs at half speed on AMD's CPUs.
 # The other is oneDNN.
 ONEDNN: Any = torch.ops.mkldnn
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+SCORES = 2**20  # of attention at a time: 2 MB, as two cores have beside them
 
 
 def quicken(model: nn.Module, hardware: Hardware, pack: bool = False) -> None:
@@ -21,6 +25,7 @@ def quicken(model: nn.Module, hardware: Hardware, pack: bool = False) -> None:
     """
     reuse_memory()
     fuse_gelu(model.requires_grad_(False))
+    layer: Any
     for layer in reversed(list(model.modules())):  # the output layer first, while memory has room for two of it
         if type(layer).__name__ in ("Linear", "Conv1D"):
             layer.weight = nn.Parameter(layer.weight.to(hardware.dtype), False)  # a tied embedding stays as it is
@@ -39,6 +44,54 @@ def use_onednn(layer: Any, pack: bool) -> None:
         weight = ONEDNN._reorder_linear_weight(weight, 64)
         layer.weight = nn.Parameter(layer.weight.new_empty(0), False)
     layer.forward = lambda x: ONEDNN._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
+
+
+def quicken_unet(unet: nn.Module, hardware: Hardware) -> None:
+    """For a CPU with bfloat16. Its matrices and kernels are packed, and its attention stays in the cache."""
+    if not HAS_ONEDNN or hardware.device.type != "cpu" or hardware.dtype != torch.bfloat16:
+        return
+    quicken(unet, hardware, pack=True)
+    for layer in unet.modules():
+        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and layer.kernel_size == (3, 3):
+            pack_convolution(layer)
+    if not torch.cpu.get_capabilities().get("amx_bf16"):  # for that, PyTorch has an attention of its own
+        Replacing(F.scaled_dot_product_attention, attention).within(unet)
+
+
+def pack_convolution(layer: Any) -> None:
+    settings = layer.padding, layer.stride, layer.dilation, layer.groups
+    kernel = ONEDNN._reorder_convolution_weight(layer.weight, *settings)
+    layer.weight = nn.Parameter(layer.weight.new_empty(0), False)
+    layer.forward = lambda x: ONEDNN._convolution_pointwise(x, kernel, layer.bias, *settings, "none", [], "")
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+    """Each is (pictures, heads, places, width). A few queries at a time, so that their scores fit in the cache."""
+    places, width = key.shape[-2:]
+    if places < 1024 or any(isinstance(setting, Tensor) or setting for setting in settings.values()):
+        return F.scaled_dot_product_attention(query, key, value, **settings)
+    at_a_time, outputs = max(16, SCORES // (key.shape[1] * places)), []
+    for q, k, v in zip(query * width**-0.5, key.mT.contiguous(), value.contiguous(), strict=True):
+        outputs.append(torch.cat([(some @ k).softmax(-1) @ v for some in q.split(at_a_time, 1)], dim=1))
+    return torch.stack(outputs)
+
+
+class Replacing(TorchFunctionMode):
+    """A model's code calls a function of PyTorch's, and gets ours."""
+
+    def __init__(self, theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
+        super().__init__()
+        self.theirs, self.ours = theirs, ours
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), settings: Any = None) -> Any:
+        return (self.ours if function is self.theirs else function)(*arguments, **settings or {})
+
+    def within(self, model: Any) -> None:
+        def forward(*arguments: Any, **settings: Any) -> Any:
+            with self:
+                return type(model).forward(model, *arguments, **settings)
+
+        model.forward = forward
 
 
 def fuse_gelu(model: nn.Module) -> None:

@@ -1,20 +1,18 @@
 """Less overhead in a training step, with the same gradients. A trainer works without this file, only more slowly."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from mindseye.models.hardware import Hardware, reuse_memory
-from mindseye.models.quick_inference import fuse_gelu
+from mindseye.models.quick_inference import Replacing, fuse_gelu
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
-def quicken(lm: Any, hardware: Hardware) -> None:
-    fuse_gelu(lm)
+def quicken(writer: Any, hardware: Hardware) -> None:
+    fuse_gelu(lm := writer.lm)
     words, output = lm.get_input_embeddings().weight, lm.get_output_embeddings()
     for layer in lm.modules():
         if isinstance(layer, nn.Embedding) and layer.weight is words and words.requires_grad:
@@ -22,8 +20,12 @@ def quicken(lm: Any, hardware: Hardware) -> None:
     if hardware.device.type != "cpu":  # a GPU reuses its memory already, and draws random numbers at no cost
         return
     reuse_memory()
-    lm.forward = functools.partial(QuickDropout().around, lm.forward)
-    if hardware.dtype != torch.float32 and output.weight.requires_grad and output.bias is None:
+    Replacing(F.dropout, dropout).within(lm)
+    if hardware.dtype == torch.float32:
+        return
+    if writer.visual:  # over its 30 positions, plain attention takes half the time of the fused one
+        writer.visual.mapper.forward = sdpa_kernel(SDPBackend.MATH)(writer.visual.mapper.forward)
+    if output.weight.requires_grad and output.bias is None:
         room = torch.empty_like(output.weight, dtype=hardware.dtype), torch.empty_like(output.weight)
         output.forward = lambda states: OutputLayer.apply(states.to(hardware.dtype), output.weight, room)
 
@@ -60,18 +62,8 @@ class OutputLayer(torch.autograd.Function):
         return of_states, None, None
 
 
-class QuickDropout(TorchFunctionMode):
-    """On a CPU, PyTorch draws a random number for each value. One of 64 bits is enough for four."""
-
-    def around(self, forward: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
-        with self:
-            return forward(*arguments, **settings)
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), settings: Any = None) -> Any:
-        return (dropout if function is F.dropout else function)(*arguments, **settings or {})
-
-
 def dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """On a CPU, PyTorch draws a random number for each value. One of 64 bits is enough for four."""
     if not training or not 0 < p < 1:
         return F.dropout(x, p, training)
     bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)

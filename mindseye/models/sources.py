@@ -102,6 +102,14 @@ def announce_download(name: str) -> None:
         say(f"{name}: its first use downloads {needed / 1e9:.1f} GB into {cache}")
 
 
+def is_cached(source: Source, *files: str) -> bool:
+    """Has each of these files of a hub model been downloaded, or been found not to exist?"""
+    is_on_hub = not source.name.startswith("pocket:") and not Path(source.name).exists()
+    return is_on_hub and all(
+        hub().try_to_load_from_cache(source.name, file, revision=source.revision) for file in files
+    )
+
+
 def find(name: str | Path | Source, flag: str = "the call", marker: str = "config.json") -> Source:
     """`marker` is a small file that such a model has on the hub."""
     if isinstance(name, Source):

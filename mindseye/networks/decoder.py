@@ -1,11 +1,10 @@
 """Running a trained writer a token at a time."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
 from mindseye.models import load
-from mindseye.models.hardware import Hardware, sent
+from mindseye.models.hardware import CPU, Hardware, sent
 from mindseye.models.quick_inference import quicken
 from mindseye.models.sources import Source
 from mindseye.networks.inlg import Visual, Writer
@@ -23,25 +22,27 @@ def safe_for(model: Source, hardware: Hardware) -> Hardware:
 
 def load_writer(model: Source, hardware: Hardware) -> Writer:
     """From a folder of finetune.py's, for writing only. Call it under `hardware.autocast()`."""
-    writer = Writer(model, hardware.device)
-    if hardware.dtype == torch.float32:
-        quicken(writer.lm, hardware)
-    else:
-        halve(writer.lm, hardware)
+    writer, is_half = Writer(model, hardware.device, hardware.dtype), hardware.dtype != torch.float32
+    if is_half and not writer.seq2seq:
+        keep_logits_fine(writer.lm, model)
+    quicken(writer.lm, hardware, pack=is_half)  # in float32, packed copies would raise the peak of memory
     if (visual := Path(model.name, "visual.pt")).exists():
         writer.visual = Visual.read(visual).to(hardware.device, hardware.dtype)
     return writer
 
 
-def halve(lm: Any, hardware: Hardware) -> None:
-    # GPT-2's logits are all near -100, where bfloat16 counts in halves. Taking the mean word from each word
-    # moves them all by the same amount, towards 0, and changes no probability.
-    output = lm.get_output_embeddings().requires_grad_(False)
-    output.weight = nn.Parameter((output.weight - output.weight.mean(0)).to(hardware.dtype))
-    lm.get_input_embeddings().to(hardware.dtype)
-    quicken(lm, hardware, pack=True)
-    # The float32 file stays in memory while any tensor lies in it.
-    lm.load_state_dict(copy.deepcopy(lm.state_dict()), assign=True)
+def keep_logits_fine(lm: Any, model: Source) -> None:
+    """GPT-2's logits are all near -100, where bfloat16 counts in halves.
+
+    Taking the mean word from each word moves them all by the same amount, towards 0, and changes no probability.
+    That, and the layer norms that make them so large, need the weights as they were before rounding.
+    """
+    exact = load.pretrained(model, "AutoModelForCausalLM", CPU.device).requires_grad_(False)
+    words = exact.get_output_embeddings().weight
+    lm.get_output_embeddings().weight = nn.Parameter((words - words.mean(0)).to(lm.device, lm.dtype))
+    for name, norm in exact.named_modules():
+        if isinstance(norm, nn.LayerNorm):
+            lm.get_submodule(name).float().load_state_dict(norm.state_dict())
 
 
 class Decoder:

@@ -24,7 +24,7 @@ class TokenEncoder:
 
     def __init__(self, source: Source, device: torch.device, layer: int, limit: int, lead: str = "") -> None:
         self.layer, self.limit, self.lead = layer, limit, lead
-        self.tokenizer = load.tokenizer(source)
+        self.tokenizer = load.tokenizer(source, may_chat=False)
         self.model = load.pretrained(source, "AutoModel", device)
         quicken(self.model, Hardware(device))
         if self.model.config.model_type in ("bert", "roberta", "deberta"):  # the later layers are never looked at

@@ -60,8 +60,9 @@ class Visual(nn.Module):
         stored = checkpoints.read(Path(path))
         if "sizes" not in stored:
             raise Refusal(f"{path}: not a mapper from pretrain_mapper.py")
-        visual = cls(**stored["sizes"])
-        checkpoints.fill(visual, stored["state_dict"], Path(path))
+        with torch.device("meta"):  # no random weights, since they are about to be replaced
+            visual = cls(**stored["sizes"])
+        checkpoints.fill(visual.to_empty(device="cpu"), stored["state_dict"], Path(path))
         return visual.eval()
 
 
@@ -75,12 +76,15 @@ class Example:
 class Writer(nn.Module):
     """A pretrained LM, its tokenizer, and the visual parts. With `visual` None it is the text-only baseline."""
 
-    def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
+    def __init__(
+        self, source: Source | str, device: torch.device = CPU.device, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__()
         source = sources.find(source, "--lm")
         self.seq2seq = load.config(source).is_encoder_decoder  # BART and T5 are; GPT-2 is a decoder alone
-        self.tokenizer = load.tokenizer(source)
-        self.lm = load.pretrained(source, "AutoModelForSeq2SeqLM" if self.seq2seq else "AutoModelForCausalLM", device)
+        self.tokenizer = load.tokenizer(source, may_chat=False)
+        kind = "AutoModelForSeq2SeqLM" if self.seq2seq else "AutoModelForCausalLM"
+        self.lm = load.pretrained(source, kind, device, dtype)
         self.width = self.lm.get_input_embeddings().embedding_dim
         self.visual: Visual | None = None
 
