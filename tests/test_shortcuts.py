@@ -84,6 +84,8 @@ def test_quick_training_gives_autograds_gradients_and_adds_them_up(model, reques
         if hasattr(layer, "embed_scale"):
             layer.embed_scale = 2.0
     quick_training.quicken(quick, on)
+    if on is HALF:  # its eight operations round eight times; the float32 case checks that it is the same function
+        quick_inference.fuse_gelu(plain)
     expected, found = gradients(plain, on, passes=2), gradients(quick, on, passes=2)
     for name, gradient in expected.items():
         assert (found[name] - gradient).norm() <= (1e-4 if on is CPU else 0.01) * gradient.norm() + 1e-3, name

@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -58,16 +59,20 @@ def checkout(commit: str) -> Path:
 
 @functools.cache
 def sample(name: str, count: int, task: str) -> tuple[str, str]:
-    """Rows of captions, train or test, and their features. Those are random, which changes no step's work."""
+    """Rows of captions, train or test, and their features. A row without a photograph is lent any one."""
     if name == "captions":
         source = ["coco", SAMPLES / "flickr8k/captions_train.json", "--images", SAMPLES / "flickr8k/images"]
     else:
         source = [task, SAMPLES / PUBLISHED[task][name == "test"]]
     run(ROOT / "prepare.py", *source, "--out", "all.jsonl")
     rows = [json.loads(line) for line in Path("all.jsonl").read_bytes().splitlines()]
-    write_lines(Path(f"{name}-{count}.jsonl"), rows := rows[:: max(1, len(rows) // count)][:count])
-    np.save(f"{name}-{count}.npy", np.random.default_rng(0).normal(0, 0.5, (len(rows), 512)).astype(np.float32))
-    return f"{name}-{count}.jsonl", f"{name}-{count}.npy"
+    rows = rows[:: max(1, len(rows) // count)][:count]
+    lent = zip(rows, cycle(sorted((SAMPLES / "flickr8k/images").resolve().iterdir())))
+    write_lines(
+        Path(stem := f"{name}-{count}").with_suffix(".jsonl"), ({"image": str(path)} | row for row, path in lent)
+    )
+    run(ROOT / "features.py", f"{stem}.jsonl", f"--out={stem}.npy")
+    return f"{stem}.jsonl", f"{stem}.npy"
 
 
 @functools.cache
