@@ -19,7 +19,6 @@ projection. The LM is not kept: finetune.py starts from the stock one.
 
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median_low
 
 from mindseye.console import batches, say
 from mindseye.formats.arrays import Features
@@ -32,7 +31,7 @@ from mindseye.models.schedules import MapperSchedule, Schedule
 from mindseye.models.sources import must_match
 from mindseye.networks.decoder import Decoder
 from mindseye.networks.inlg import Example, Visual, Writer
-from mindseye.networks.packing import PackingWriter
+from mindseye.networks.packing import PackingWriter, captions_together
 from mindseye.networks.tasks import TASKS, TaskName
 from mindseye.stage import cli
 from mindseye.stage.options import (
@@ -115,7 +114,7 @@ def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor, own_
 
 
 def train(
-    writer: Writer, features: Features, schedule: Schedule, hardware: Hardware, options: Options, stage: Stage
+    writer: PackingWriter, features: Features, schedule: Schedule, hardware: Hardware, options: Options, stage: Stage
 ) -> Steps:
     examples = writer.examples(features.rows, MAX_TOKENS, MAX_TOKENS)  # the contexts are empty
     quicken(writer, hardware)  # it changes only the speed
@@ -126,7 +125,7 @@ def train(
     loss_weights = {"contrastive": options.contrastive}  # any other loss has weight 1
 
     steps = Steps(stage, schedule, len(examples), options.seed, options.save_every)
-    for step in steps.resumable(optimiser, groups=[example.row for example in examples]):
+    for step in steps.resumable(optimiser, writer.groups(examples)):
         batch = [examples[i] for i in step.examples]
         distinct = np.unique(features[[example.row for example in batch]], axis=0, return_inverse=True)
         v, own_picture = (sent(part, hardware.device) for part in distinct)  # (pictures, clip_width) and (captions)
@@ -182,7 +181,7 @@ def main(options: Options, stage: Stage) -> None:
         return
 
     writer = PackingWriter(lm, hardware.device)
-    writer.together = median_low(len(row.references) for row in features.rows)
+    writer.together = captions_together(features.rows, schedule.batch_size)
     writer.lm.requires_grad_(schedule.tune_lm).train(schedule.tune_lm)  # a frozen LM has no use for dropout
     torch.manual_seed(options.seed)
     visual = writer.visual = Visual(features.width, writer.width, layers).to(hardware.device)
@@ -195,7 +194,9 @@ def main(options: Options, stage: Stage) -> None:
     stage.save(record, visual.save)
 
     for i in range(0, len(val.rows), 1 + len(val.rows) // SHOWN):
-        say(f'"{caption(writer, torch.tensor(val[[i]]))}"   for the picture of   "{val.rows[i].references[0]}"')
+        with hardware.autocast():
+            said = caption(writer, torch.tensor(val[[i]]))
+        say(f'"{said}"   for the picture of   "{val.rows[i].references[0]}"')
     say(f"{options.out}: val_loss {loss:.3f}, val_loss_shuffled {loss_shuffled:.3f}")
 
 

@@ -5,14 +5,15 @@ from pathlib import Path
 import finetune
 import pretrain_mapper
 from mindseye.console import ahead
+from mindseye.formats.rows import Row
 from mindseye.models import hardware, load, quick_inference, quick_training, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.networks.clip import Clip
 from mindseye.networks.decoder import Decoder, load_writer, safe_for
 from mindseye.networks.encoders import TokenEncoder
 from mindseye.networks.inlg import Example, Mapper, Visual, Writer
-from mindseye.networks.packing import PackingWriter
-from mindseye.stage.steps import Steps, shuffled
+from mindseye.networks.packing import PackingWriter, captions_together
+from mindseye.stage.steps import Steps
 
 import numpy as np
 import pytest
@@ -64,14 +65,15 @@ def test_a_pictures_captions_share_a_batch_and_it_is_never_its_own_negative(mode
     np.save("f.npy", np.eye(16)[[0, 1, 2, 1]])
     losses, mapped = spy(monkeypatch, pretrain_mapper, "captioning_losses"), spy(monkeypatch, Mapper, "forward")
     command = f"pretrain_mapper r.jsonl --features f.npy --val r.jsonl --val-features f.npy --lm {model('gpt2')}"
-    run(f"{command} --models pocket --epochs 1 --batch-size 12 --out m.pt")
+    run(f"{command} --models pocket --epochs 1 --batch-size 24 --out m.pt")
     *_, v, own_picture = losses[0]
     assert len(mapped[0][1]) == 4 and len(v) == 3
     assert torch.equal(v[own_picture], mapped[0][1].repeat_interleave(3, 0))
 
 
-def test_without_groups_the_order_is_a_plain_permutation():
-    assert shuffled(range(9), 5) == torch.randperm(9, generator=torch.Generator().manual_seed(5)).tolist()
+def test_a_batch_keeps_eight_pictures():
+    rows = [Row(str(n), "", references=["a"] * n) for n in (1, 5, 5, 7, 40)]
+    assert [captions_together(rows, batch_size) for batch_size in (4, 16, 40, 400)] == [1, 2, 5, 5]
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "llama"])

@@ -25,13 +25,18 @@ def quicken(model: nn.Module, hardware: Hardware, pack: bool = False) -> None:
     """
     reuse_memory()
     fuse_gelu(model.requires_grad_(False))
-    layer: Any
-    for layer in reversed(list(model.modules())):  # the output layer first, while memory has room for two of it
-        if type(layer).__name__ in ("Linear", "Conv1D"):
-            layer.weight = nn.Parameter(layer.weight.to(hardware.dtype), False)  # a tied embedding stays as it is
-            layer.to(hardware.dtype)
-            if HAS_ONEDNN and hardware.device.type == "cpu":
-                use_onednn(layer, pack)
+    for layer in round_matrices(model, hardware.dtype):
+        if HAS_ONEDNN and hardware.device.type == "cpu":
+            use_onednn(layer, pack)
+
+
+def round_matrices(model: nn.Module, dtype: torch.dtype) -> list[Any]:
+    """Returns the linear layers, which are frozen and in that precision from now on."""
+    layers: list[Any] = [layer for layer in model.modules() if type(layer).__name__ in ("Linear", "Conv1D")]
+    for layer in layers:
+        layer.weight = nn.Parameter(layer.weight.to(dtype), False)  # a tied embedding stays as it is
+        layer.to(dtype)
+    return layers
 
 
 def use_onednn(layer: Any, pack: bool) -> None:

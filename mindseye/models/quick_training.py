@@ -3,7 +3,7 @@
 from typing import Any
 
 from mindseye.models.hardware import Hardware, reuse_memory
-from mindseye.models.quick_inference import Replacing, fuse_gelu
+from mindseye.models.quick_inference import Replacing, fuse_gelu, round_matrices
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,9 @@ def quicken(writer: Any, hardware: Hardware) -> None:
         return
     if writer.visual:  # over its 30 positions, plain attention takes half the time of the fused one
         writer.visual.mapper.forward = sdpa_kernel(SDPBackend.MATH)(writer.visual.mapper.forward)
-    if output.weight.requires_grad and output.bias is None:
+    if not output.weight.requires_grad:  # autocast would round a frozen LM's matrices again at every step
+        round_matrices(lm, hardware.dtype)
+    elif output.bias is None:
         room = torch.empty_like(output.weight, dtype=hardware.dtype), torch.empty_like(output.weight)
         output.forward = lambda states: OutputLayer.apply(states.to(hardware.dtype), output.weight, room)
 

@@ -9,8 +9,10 @@ In BART and T5 the encoder reads the prefix, and the decoder's sequence is the c
 
 from contextlib import ExitStack
 from itertools import groupby
+from statistics import median_low
 
 from mindseye.console import chunks
+from mindseye.formats.rows import Row
 from mindseye.models.hardware import sent
 from mindseye.networks.inlg import Example, Prediction, Writer
 
@@ -19,6 +21,13 @@ from torch import Tensor
 
 FAMILIES = ("gpt2", "bart", "t5")  # another LM may count positions in its own way, so it reads a caption at a time
 MOST = 8  # captions in one sequence
+FEWEST_PICTURES = 8  # in a batch. With three, a short run's val_loss is 0.1 worse
+
+
+def captions_together(rows: list[Row], batch_size: int) -> int:
+    """As many as the usual picture has. With more, most sequences would be mostly padding."""
+    usual = median_low(len(row.references) for row in rows)
+    return max(1, min(usual, MOST, batch_size // FEWEST_PICTURES))
 
 
 def layout(shared: int, lengths: list[int]) -> tuple[list[int], list[int], list[int]]:
@@ -41,15 +50,18 @@ def attention_mask(owners: Tensor) -> Tensor:
 
 
 class PackingWriter(Writer):
-    together = 1  # captions in a sequence. With more than most pictures have, the others' would be mostly padding
+    together = 1  # captions in a sequence, at most
+
+    def groups(self, examples: list[Example]) -> list[list[int]]:
+        """The places of the examples that share a sequence. They are neighbours, and of one row."""
+        by_row = [list(places) for _, places in groupby(range(len(examples)), lambda i: examples[i].row)]
+        return [group for places in by_row for group in chunks(places, self.together)]
 
     def forward(self, batch: list[Example], v: Tensor | None) -> Prediction:
-        """As Writer's. Neighbours in the batch share a sequence if they are of one row."""
         family = self.lm.config.model_type
         if self.together == 1 or family not in FAMILIES or v is None:
             return super().forward(batch, v)
-        by_row = [list(places) for _, places in groupby(range(len(batch)), lambda i: batch[i].row)]
-        groups = [group for places in by_row for group in chunks(places, min(self.together, MOST))]
+        groups = self.groups(batch)
         v = v[sent([group[0] for group in groups], v.device)]  # (captions, clip_width) -> (sequences, clip_width)
         contexts = [batch[group[0]].context for group in groups]
 

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,12 +49,13 @@ class Steps:
         self.unread: list[tuple[int, str, Tensor]] = []  # step, name, loss
         self.kept: dict[str, Any] = {}  # whatever else the loop needs after resuming
 
-    def resumable(self, optimiser: Any, groups: list[int] | None = None) -> Iterator[Step]:
+    def resumable(self, optimiser: Any, groups: list[list[int]] | None = None) -> Iterator[Step]:
         """The steps that are still to do. The optimiser and its weights are saved now and then, and restored.
 
-        `groups` has a number for each example. Those with the same number stay side by side when they are shuffled.
+        The examples of each of the `groups` stay side by side when they are shuffled.
         """
         self.restore(optimiser)
+        groups = groups or [[i] for i in range(self.examples)]
         saved_at, order = time.monotonic(), list[int]()
         remaining = range(self.done, self.total)
         for number in tqdm(
@@ -62,7 +63,8 @@ class Steps:
         ):
             epoch, place = divmod(number, self.per_epoch)
             if place == 0 or not order:
-                order = shuffled(groups or range(self.examples), row_seed(self.seed, f"epoch {epoch}"))
+                generator = torch.Generator().manual_seed(row_seed(self.seed, f"epoch {epoch}"))
+                order = [i for g in torch.randperm(len(groups), generator=generator).tolist() for i in groups[g]]
             torch.manual_seed(row_seed(self.seed, f"step {number}"))
             batch = order[place * self.batch_size : (place + 1) * self.batch_size]
             ends_epoch = place == self.per_epoch - 1
@@ -138,13 +140,6 @@ class Steps:
         if optimiser.scaler and saved["scaler"]:
             optimiser.scaler.load_state_dict(saved["scaler"])
         say(f"resuming at step {self.done} of {self.total}")
-
-
-def shuffled(groups: Sequence[int], seed: int) -> list[int]:
-    """The examples' numbers, with their groups in a random order."""
-    order = torch.randperm(max(groups) + 1, generator=torch.Generator().manual_seed(seed))
-    turn = order.argsort().tolist()  # of each group
-    return sorted(range(len(groups)), key=lambda example: turn[groups[example]])
 
 
 def weights_of(optimiser: Any) -> list[Tensor]:
