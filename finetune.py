@@ -124,7 +124,7 @@ def train(
     writer: Writer, features: Features | None, examples: list[Example], task: Task, hardware: Hardware, steps: Steps
 ) -> None:
     writer.to(hardware.device).train()
-    quicken(writer, hardware)  # it changes only the speed
+    quicken(writer, hardware)  # the same method in less time; no need to read it
     optimiser = torch.optim.AdamW(writer.parameters(), weight_decay=0.01, fused=True)  # the LM and the mapper learn
     accelerator = hardware.accelerator()
     model, optimiser = accelerator.prepare(writer, optimiser)  # `model` is the writer, in mixed precision

@@ -117,7 +117,7 @@ def train(
     writer: PackingWriter, features: Features, schedule: Schedule, hardware: Hardware, options: Options, stage: Stage
 ) -> Steps:
     examples = writer.examples(features.rows, MAX_TOKENS, MAX_TOKENS)  # the contexts are empty
-    quicken(writer, hardware)  # it changes only the speed
+    quicken(writer, hardware)  # the same method in less time; no need to read it
     learning = [weight for weight in writer.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(learning, weight_decay=0.01, fused=True)
     accelerator = hardware.accelerator()

@@ -2,10 +2,9 @@
 
 import io
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from mindseye.console import Batches, Refusal, say
+from mindseye.console import Batches, Refusal, ahead, say
 from mindseye.formats import records
 from mindseye.formats.folders import Entry
 from mindseye.formats.pictures import reduced
@@ -22,9 +21,7 @@ def copies(batches: Batches[Path]) -> Iterator[list[bytes]]:
         reduced(path, LONGEST).save(png := io.BytesIO(), "PNG", compress_level=1)
         return png.getvalue()
 
-    with ThreadPoolExecutor(THREADS) as workers:
-        for paths in batches:
-            yield list(workers.map(copy, paths))
+    yield from ahead(copy, batches, THREADS)
 
 
 class FoundFolder(Folder):

@@ -69,13 +69,13 @@ class Steps:
             batch = order[place * self.batch_size : (place + 1) * self.batch_size]
             ends_epoch = place == self.per_epoch - 1
             yield Step(number, epoch, learning_rate(number, self.total, self.schedule), batch, ends_epoch)
-            is_due = time.monotonic() - saved_at >= self.save_every
-            if ends_epoch or (is_due and rank() == 0) or len(self.unread) >= READ_EVERY:
+            is_due = time.monotonic() - saved_at >= self.save_every and rank() == 0
+            if ends_epoch or is_due or len(self.unread) >= READ_EVERY:
                 self.read_losses()
             if ends_epoch:
                 self.report(epoch)
             self.done = number + 1
-            if is_due and rank() == 0:
+            if is_due:
                 self.save(optimiser)
                 saved_at = time.monotonic()
 
