@@ -3,11 +3,10 @@
 import functools
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindseye.console import Batches
+from mindseye.console import Batches, ahead
 from mindseye.formats.pictures import Unreadable, open_picture, time_taken
 from mindseye.models.hardware import Hardware
 from mindseye.models.sources import Source
@@ -20,6 +19,7 @@ from PIL import Image
 
 THREADS = min(8, os.cpu_count() or 1)  # that decode; each may hold 50 megapixels
 SKETCH = 12  # pixels a side of the miniature by which a copy is known
+Decoded = tuple[torch.Tensor, bytes, str | None]  # pixels for CLIP, the sketch, and when it was taken
 
 
 @dataclass(frozen=True)
@@ -58,19 +58,18 @@ class Photos:
         return found
 
 
-def look(clip: Clip, paths: list[Path], workers: ThreadPoolExecutor) -> list[Seen | str]:
+def decode(clip: Clip, path: Path) -> Decoded | str:
     """Where a file cannot be read, a string says why."""
+    try:
+        picture = open_picture(path, at_least=336)  # a large JPEG is decoded at down to an eighth of its size
+    except Unreadable as error:
+        return str(error).removeprefix(f"{path}: ")
+    picture = picture.reduce(max(1, min(picture.size) // 448))
+    sketch = picture.resize((SKETCH, SKETCH), Image.Resampling.BOX)
+    return clip.preprocess(picture), sketch.tobytes(), time_taken(path)
 
-    def decode(path: Path) -> tuple[torch.Tensor, bytes, str | None] | str:
-        try:
-            picture = open_picture(path, at_least=336)  # a large JPEG is decoded at down to an eighth of its size
-        except Unreadable as error:
-            return str(error).removeprefix(f"{path}: ")
-        picture = picture.reduce(max(1, min(picture.size) // 448))
-        sketch = picture.resize((SKETCH, SKETCH), Image.Resampling.BOX)
-        return clip.preprocess(picture), sketch.tobytes(), time_taken(path)
 
-    decoded = list(workers.map(decode, paths))
+def look(clip: Clip, decoded: list[Decoded | str]) -> list[Seen | str]:
     pixels = [one[0] for one in decoded if not isinstance(one, str)]
     vectors = iter(clip.pixels(torch.stack(pixels)).numpy() if pixels else [])
     return [one if isinstance(one, str) else Seen(next(vectors).tobytes(), *one[1:]) for one in decoded]
@@ -95,6 +94,6 @@ class Photo:
 
 
 def photographs(batches: Batches[Photo], eye: Eye) -> Iterator[list[Seen | str]]:
-    with ThreadPoolExecutor(THREADS) as workers:
-        for batch in batches:
-            yield look(eye.clip, [photo.path for photo in batch], workers)
+    clip = eye.clip
+    for decoded in ahead(lambda photo: decode(clip, photo.path), batches, THREADS):
+        yield look(clip, decoded)
