@@ -54,6 +54,7 @@ class Decoder:
     def __init__(self, writer: Writer, contexts: list[list[int]], v: Tensor | None) -> None:
         self.lm, self.seq2seq = writer.lm, writer.seq2seq
         self.cache: Any = None
+        self.rows = list(range(len(contexts)))  # the context of each text
         if self.seq2seq:
             x, self.mask = writer.embed(contexts, v, side="right")  # BART's encoder counts positions from the left
             self.encoded = self.lm.get_encoder()(inputs_embeds=x, attention_mask=self.mask).last_hidden_state
@@ -80,8 +81,11 @@ class Decoder:
         """Go on with these texts only. One may be named twice, when a beam forks."""
         if texts == list(range(len(self.mask))):
             return
-        index = sent(texts, self.mask.device)
+        index, rows = sent(texts, self.mask.device), [self.rows[text] for text in texts]
+        if self.seq2seq and rows == self.rows:  # beams have only swapped places with others of the same context
+            self.cache.self_attention_cache.reorder_cache(index)
+            return
         self.cache.reorder_cache(index)
-        self.mask = self.mask[index]
+        self.mask, self.rows = self.mask[index], rows
         if self.seq2seq:
             self.encoded = self.encoded[index]
