@@ -26,7 +26,7 @@ from mindseye.formats.records import Pretrained
 from mindseye.formats.rows import Row
 from mindseye.models.hardware import Hardware, sent
 from mindseye.models.presets import table
-from mindseye.models.quick_training import quicken
+from mindseye.models.quick_training import SmoothedLoss, quicken
 from mindseye.models.schedules import MapperSchedule, Schedule
 from mindseye.models.sources import must_match
 from mindseye.networks.decoder import Decoder
@@ -104,11 +104,18 @@ MAX_TOKENS = 64  # COCO's captions average 11 words
 SHOWN = 4  # captions that are printed at the end
 
 
+def pictures_of(batch: list[Example], features: Features, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each picture once, (pictures, clip_width), and which of them is each caption's own, (captions)."""
+    with_repeats = features[[example.row for example in batch]]
+    v, own_picture = np.unique(with_repeats, axis=0, return_inverse=True)
+    return sent(v, device), sent(own_picture, device)
+
+
 def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor, own_picture: Tensor) -> dict[str, Tensor]:
-    """finetune.py explains both. Here v has each picture once, and `own_picture` says which is each caption's."""
+    """finetune.py explains both."""
     cosines = F.normalize(t.float()) @ F.normalize(v).T  # (captions, pictures)
     return {
-        "teacher": F.cross_entropy(logits.float(), labels, label_smoothing=0.1),
+        "teacher": SmoothedLoss.apply(logits, labels, 0.1),  # F.cross_entropy(..., label_smoothing=0.1), but quicker
         "contrastive": F.cross_entropy(cosines / 0.1, own_picture),
     }
 
@@ -127,9 +134,7 @@ def train(
     steps = Steps(stage, schedule, len(examples), options.seed, options.save_every)
     for step in steps.resumable(optimiser, writer.groups(examples)):
         batch = [examples[i] for i in step.examples]
-        distinct = np.unique(features[[example.row for example in batch]], axis=0, return_inverse=True)
-        v, own_picture = (sent(part, hardware.device) for part in distinct)  # (pictures, clip_width) and (captions)
-
+        v, own_picture = pictures_of(batch, features, hardware.device)
         logits, labels, t = model(batch, v[own_picture])
         losses = captioning_losses(logits, labels, t, v, own_picture)
         accelerator.backward(sum(loss_weights.get(name, 1) * loss for name, loss in losses.items()))
@@ -181,7 +186,7 @@ def main(options: Options, stage: Stage) -> None:
         return
 
     writer = PackingWriter(lm, hardware.device)
-    writer.together = captions_together(features.rows, schedule.batch_size)
+    writer.together = captions_together(features.rows, schedule.batch_size)  # how many share a prefix
     writer.lm.requires_grad_(schedule.tune_lm).train(schedule.tune_lm)  # a frozen LM has no use for dropout
     torch.manual_seed(options.seed)
     visual = writer.visual = Visual(features.width, writer.width, layers).to(hardware.device)

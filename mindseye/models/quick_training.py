@@ -1,5 +1,6 @@
 """Less overhead in a training step, with the same gradients. A trainer works without this file, only more slowly."""
 
+import os
 from typing import Any
 
 from mindseye.models.hardware import Hardware, reuse_memory
@@ -23,6 +24,14 @@ def quicken(writer: Any, hardware: Hardware) -> None:
     Replacing(F.dropout, dropout).within(lm)
     if hardware.dtype == torch.float32:
         return
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(
+            name, "96"
+        )  # kernels kept, one a shape. The usual 1,024 take a gigabyte, and are seldom reused
+    if (bias := getattr(lm, "final_logits_bias", None)) is not None and not bias.any():
+        lm.final_logits_bias = bias.to(
+            hardware.dtype
+        )  # BART adds these zeros; in float32, that copies the logits twice
     if writer.visual:  # over its 30 positions, plain attention takes half the time of the fused one
         writer.visual.mapper.forward = sdpa_kernel(SDPBackend.MATH)(writer.visual.mapper.forward)
     if not output.weight.requires_grad:  # autocast would round a frozen LM's matrices again at every step
@@ -62,6 +71,23 @@ class OutputLayer(torch.autograd.Function):
         of_weight = torch.mm(gradient.T, states, out=half)
         weight.grad = full.copy_(of_weight) if weight.grad is None else weight.grad.add_(of_weight)
         return of_states, None, None
+
+
+class SmoothedLoss(torch.autograd.Function):
+    """F.cross_entropy with label smoothing, in one table of (targets, vocabulary). PyTorch's asks for four."""
+
+    @staticmethod
+    def forward(saved: Any, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        log_p = logits.float().log_softmax(-1)
+        saved.log_p, saved.labels, saved.smoothing = log_p, labels, smoothing
+        return (1 - smoothing) * F.nll_loss(log_p, labels) - smoothing * log_p.mean()
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        p, labels = vars(saved).pop("log_p").exp_(), saved.labels
+        p -= saved.smoothing / p.shape[1]  # the gradient is p, less the smoothed label
+        p[torch.arange(len(p), device=p.device), labels] -= 1 - saved.smoothing
+        return p.mul_(gradient / len(p)), None, None
 
 
 def dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
