@@ -60,6 +60,8 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
     calls = spy(monkeypatch, Clip, "pixels")
     run(commands["features.npy"])
     assert [len(pixels) for _, pixels in calls] == [1]
+    run(commands["features.npy"])  # the new line is in its neighbours' precision, and so is any later one
+    assert capsys.readouterr().out.count("features: on cpu, float32") == 2
 
     os.chdir("../as-released")
     for name, change, why in [

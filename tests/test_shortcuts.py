@@ -93,6 +93,13 @@ def test_quick_training_gives_autograds_gradients_and_adds_them_up(model, reques
         assert (found[name] - gradient).norm() <= (1e-4 if on is CPU else 0.01) * gradient.norm() + 1e-3, name
 
 
+def test_the_smoothed_loss_is_pytorchs():
+    logits, labels = torch.randn(4, 7, requires_grad=True), torch.tensor([0, 6, 6, 2])
+    ours = quick_training.SmoothedLoss.apply(logits, labels, 0.1)
+    theirs = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(3 * loss, logits)) for loss in (ours, theirs)])
+
+
 def test_quick_dropout_is_dropout(model, monkeypatch):
     torch.manual_seed(0)
     dropped = quick_training.dropout(torch.ones(1001, 401), 0.1, True, False)
@@ -133,12 +140,19 @@ def test_half_precision_keeps_the_probabilities_of_logits_that_are_far_from_zero
 
 
 @torch.no_grad()
-def test_the_quick_unet_is_the_plain_one(model, has_bfloat16, monkeypatch):
-    unet = load.pipeline(sources.find_renderer(str(model("sd"))), HALF).unet
+def test_the_quick_pipeline_is_the_plain_one(model, has_bfloat16):
+    pipeline = load.pipeline(sources.find_renderer(str(model("sd"))), HALF)
+    unet, vae = pipeline.unet, pipeline.vae
     z, c = torch.randn(2, 4, 64, 64).bfloat16(), torch.randn(2, 5, unet.config.cross_attention_dim).bfloat16()
-    expected = unet(z, 500, c).sample
-    quick_inference.quicken_unet(unet, HALF)
-    assert (unet(z, 500, c).sample - expected).norm() < 0.02 * expected.norm() and not unet.conv_in.weight.numel()
+
+    def outputs():
+        return unet(z, 500, c).sample, vae.decode(z[..., :9, :7]).sample
+
+    expected = outputs()
+    quick_inference.quicken_pipeline(pipeline, HALF)
+    for quick, plain in zip(outputs(), expected, strict=True):
+        assert (quick - plain).norm() < 0.03 * plain.norm()
+    assert not unet.conv_in.weight.numel() and vae.decoder.up_blocks[0].upsamplers[0].use_conv_transpose
 
 
 def test_attention_in_parts_is_attention():

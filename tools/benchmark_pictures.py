@@ -1,6 +1,5 @@
 """The benchmark's pictures: drawing at Stable Diffusion's size with random weights, and looking at photographs."""
 
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,8 @@ import render
 from mindseye.formats.arrays import stacked
 from mindseye.models import load, presets, sources
 from mindseye.models.hardware import Hardware
-from mindseye.models.quick_inference import quicken_unet
+from mindseye.models.quick_inference import quicken_pipeline
 from mindseye.networks import photos
-from mindseye.networks.clip import Clip
 
 import baselines
 import numpy as np
@@ -44,7 +42,7 @@ def time_render(options: Options, chosen: Hardware) -> dict[str, float]:
     stock, device = stable_diffusion(), chosen.device
     stock.to(device).set_progress_bar_config(disable=True)
     ours = load.pipeline(sources.find_renderer("./sd"), chosen)
-    quicken_unet(ours.unet, chosen)
+    quicken_pipeline(ours, chosen)
     noise = torch.randn(1, 4, 64, 64, device=device)  # a seed gives other noise in another precision
 
     @torch.inference_mode()
@@ -68,12 +66,11 @@ def time_photos(options: Options, chosen: Hardware) -> dict[str, float]:
     for i, path in enumerate(paths):
         scene = Image.fromarray((data.coffee, data.chelsea, data.rocket)[i % 3]()).rotate(i).resize((4000, 3000))
         Image.fromarray((np.array(scene) + grain).clip(0, 255).astype(np.uint8)).save(path, quality=92)
-    clip = Clip(presets.LAPTOP.clip, chosen)
-    plain = load.clip(sources.find_clip(presets.LAPTOP.clip), chosen)[:2]
+    eye = photos.Eye(sources.find_clip(presets.LAPTOP.clip), chosen)
+    plain = load.clip(eye.source, chosen)[:2]
 
     def ours() -> torch.Tensor:
-        with ThreadPoolExecutor(photos.THREADS) as workers:
-            seen = photos.look(clip, paths, workers)
+        (seen,) = photos.photographs([[photos.Photo("", path) for path in paths]], eye)
         return F.normalize(torch.from_numpy(stacked([one.vector for one in seen if not isinstance(one, str)])))
 
     def same(results: dict[str, Any]) -> None:
@@ -112,7 +109,7 @@ def time_openvino(options: Options, chosen: Hardware) -> dict[str, float]:
         compiled.append(openvino.compile_model(converted, "CPU", hint))
     del stock, model, converted
     pipeline = load.pipeline(sources.find_renderer("./sd"), chosen)
-    quicken_unet(pipeline.unet, chosen)
+    quicken_pipeline(pipeline, chosen)
 
     def draw(unet: Any, decoder: Any) -> np.ndarray:
         x = z

@@ -51,16 +51,32 @@ def use_onednn(layer: Any, pack: bool) -> None:
     layer.forward = lambda x: ONEDNN._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
 
 
-def quicken_unet(unet: nn.Module, hardware: Hardware) -> None:
-    """For a CPU with bfloat16. Its matrices and kernels are packed, and its attention stays in the cache."""
-    if not HAS_ONEDNN or hardware.device.type != "cpu" or hardware.dtype != torch.bfloat16:
+def quicken_pipeline(pipeline: Any, hardware: Hardware) -> None:
+    """For a CPU with bfloat16. The UNet's matrices and kernels are packed, and attention stays in the cache."""
+    if not HAS_ONEDNN or str(hardware) != "cpu, bfloat16" or not getattr(pipeline, "unet", None):
         return
-    quicken(unet, hardware, pack=True)
-    for layer in unet.modules():
+    quicken(pipeline.unet, hardware, pack=True)
+    for layer in pipeline.unet.modules():
         if type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and layer.kernel_size == (3, 3):
             pack_convolution(layer)
     if not torch.cpu.get_capabilities().get("amx_bf16"):  # for that, PyTorch has an attention of its own
-        Replacing(F.scaled_dot_product_attention, attention).within(unet)
+        Replacing(F.scaled_dot_product_attention, attention).within(pipeline.unet)
+    if type(getattr(pipeline, "vae", None)).__name__ == "AutoencoderKL":
+        quicken_decoder(pipeline.vae.decoder)
+
+
+def quicken_decoder(decoder: Any) -> None:
+    """Doubling each pixel and then a 3 x 3 kernel is one transposed 4 x 4 kernel, with 4 products in place of 9."""
+    for layer in list(decoder.modules()):
+        if type(layer) is nn.SiLU:  # here it always follows a norm, whose output nothing else reads
+            layer.inplace = True
+        if type(layer).__name__ == "Upsample2D":
+            small = F.pad(layer.conv.weight.float(), (1, 1, 1, 1))
+            kernel = F.avg_pool2d(small, 2, stride=1, divisor_override=1).flip(2, 3).transpose(0, 1)
+            conv = nn.ConvTranspose2d(layer.channels, layer.out_channels, 4, stride=2, padding=1, device="meta")
+            conv.weight = nn.Parameter(kernel.to(layer.conv.weight.dtype, memory_format=torch.channels_last), False)
+            conv.bias = layer.conv.bias
+            layer.conv, layer.use_conv_transpose = conv, True
 
 
 def pack_convolution(layer: Any) -> None:

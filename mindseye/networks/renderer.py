@@ -9,7 +9,7 @@ from mindseye.formats.folders import BLACK, BLANKED, NAN
 from mindseye.formats.rows import row_seed
 from mindseye.models import load, sources
 from mindseye.models.hardware import Hardware, release
-from mindseye.models.quick_inference import quicken_unet
+from mindseye.models.quick_inference import quicken_pipeline
 from mindseye.models.sources import Source
 from mindseye.networks.clip import Clip, best_of
 
@@ -72,8 +72,7 @@ class Painter:
             self.pipeline: Any = OFAPipeline(renderer.source, renderer.hardware)
         else:
             self.pipeline = load.pipeline(renderer.source, renderer.hardware)
-            if unet := getattr(self.pipeline, "unet", None):
-                quicken_unet(unet, renderer.hardware)
+            quicken_pipeline(self.pipeline, renderer.hardware)
         self.clip = Clip(renderer.clip, Hardware(renderer.hardware.device)) if renderer.clip else None
 
     def from_prompts(self, jobs: list[Job]) -> list[Picture]:
