@@ -120,10 +120,10 @@ def time_stage(stage: str, options: Options, chosen: Hardware) -> dict[str, floa
             if side == "peer":
                 dtype = str(chosen.dtype).removeprefix("torch.")
                 peaks[side] = run(ROOT / "tools/peers.py", stage, *peers, out, chosen.device.type, dtype)
-            elif side == "past":  # with its defaults, since it may lack --precision
-                peaks[side] = run(checkout(options.past) / f"{stage}.py", *flags)
             else:
-                peaks[side] = run(ROOT / f"{stage}.py", *flags, f"--precision={options.precision}")
+                script = (checkout(options.past) if side == "past" else ROOT) / f"{stage}.py"
+                has_precision = "precision: Precision" in script.read_text()  # in 0.2.0, only the trainers have
+                peaks[side] = run(script, *flags, *[f"--precision={options.precision}"] * has_precision)
             return outcome(stage, out)
 
     def sides(count: int) -> Sides:
@@ -147,6 +147,8 @@ def compare_texts(results: dict[str, list[str]]) -> None:
     for side, texts in results.items():
         share = fmean(a == b for a, b in zip(results["ours"], texts, strict=True))
         print(f"  {side}: {fmean(len(text.split()) for text in texts):.1f} words a text, {share:.0%} the same as ours")
+        for ours, theirs in [pair for pair in zip(results["ours"], texts, strict=True) if pair[0] != pair[1]][:2]:
+            print(f"    {theirs!r}, where ours is {ours!r}")
 
 
 def time_ctranslate2(options: Options, chosen: Hardware) -> dict[str, float]:

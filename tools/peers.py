@@ -84,7 +84,10 @@ def generate(rows: Rows) -> None:
     (tokenizer, lm), visual = language_model(DTYPE), Visual.read(f"{MODEL}/visual.pt").to(DEVICE, DTYPE)
     features, is_bart, texts = torch.tensor(np.load(FEATURES)).to(DEVICE, DTYPE), lm.config.is_encoder_decoder, []
     beams, side, limit = (10, "right", 64) if is_bart else (1, "left", 150)
-    settings = {"num_beams": beams, "max_new_tokens": limit, "no_repeat_ngram_size": 0, "early_stopping": False}
+    settings: Any = {"num_beams": beams, "max_new_tokens": limit, "no_repeat_ngram_size": 0, "early_stopping": False}
+    if not is_bart:  # a story ends at its fourth full stop, as ours does
+        full_stop = tokenizer.convert_tokens_to_ids(".")
+        settings["stopping_criteria"] = [lambda ids, _: (ids == full_stop).sum(1) >= 4]
     for start in range(0, len(rows), size := 64 // beams):
         contexts = [row["text"] for row in rows[start : start + size]]
         batch = tokenizer(contexts, padding=True, padding_side=side, return_tensors="pt").to(DEVICE)
