@@ -60,6 +60,7 @@ class Options:
 
 
 FORBIDDEN = -2.0  # below any cosine
+ROWS = 128  # that are compared at a time; the whole table might not fit in memory
 
 
 def ask(clip: Clip, title: str, text: str, prompt: str | None) -> tuple[bytes, bool]:
@@ -76,10 +77,11 @@ def questions(batches: Batches[tuple[str, str, str | None]], eye: Eye) -> Iterat
 
 def similarities(texts: np.ndarray, photographs: np.ndarray, own: list[np.ndarray]) -> Iterator[np.ndarray]:
     """For each row, its cosine with every photograph. All the vectors have length 1."""
-    for text, own_copies in zip(texts, own, strict=True):
-        similarity = photographs @ text  # (photographs, width) @ (width)
-        similarity[own_copies] = FORBIDDEN  # finding the right answer would say nothing about the method
-        yield similarity
+    for start in range(0, len(texts), ROWS):
+        table = texts[start : start + ROWS] @ photographs.T  # (rows, width) @ (width, photographs)
+        for similarity, own_copies in zip(table, own[start : start + ROWS], strict=True):
+            similarity[own_copies] = FORBIDDEN  # finding the right answer would say nothing about the method
+            yield similarity
 
 
 def nearest(similarity: np.ndarray) -> int | None:

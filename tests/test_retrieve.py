@@ -110,3 +110,10 @@ def test_real_clip_finds_wits_pictures(shared):
     write_rows("rows.jsonl", [{"title": row["title"], "text": row["text"]} for row in rows])
     run("retrieve rows.jsonl --photos photos --once --out p")
     assert sum(Path(row["image"]).name == photo for row, photo in zip(rows, found(), strict=True)) >= 0.65 * len(rows)
+
+
+def test_rows_that_are_compared_in_parts_keep_their_own_copies(monkeypatch):
+    monkeypatch.setattr(retrieve, "ROWS", 2)
+    texts, photographs = np.random.default_rng(0).random((2, 5, 3))
+    expected = np.where(np.eye(5), retrieve.FORBIDDEN, texts @ photographs.T)
+    np.testing.assert_allclose(list(retrieve.similarities(texts, photographs, list(np.eye(5, dtype=bool)))), expected)
