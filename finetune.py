@@ -21,7 +21,7 @@ from pathlib import Path
 from mindseye.console import Refusal
 from mindseye.formats.arrays import Features
 from mindseye.models.hardware import Hardware, sent
-from mindseye.models.quick_training import quicken
+from mindseye.models.quick_training import cross_entropy, quicken
 from mindseye.networks.inlg import Example, Visual, Writer
 from mindseye.networks.tasks import Task, TaskName
 from mindseye.stage import cli
@@ -101,7 +101,7 @@ class Options:
 def teacher_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """logits (targets, vocabulary) and labels (targets): neither the context nor padding is among them."""
     # Smoothing spreads a tenth of each label over the vocabulary, so that a few rows are not learnt by heart.
-    return F.cross_entropy(logits.float(), labels, label_smoothing=0.1)
+    return cross_entropy(logits.float(), labels, label_smoothing=0.1)  # F.cross_entropy, in less memory
 
 
 def contrastive_loss(t: Tensor, v: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from mindseye.formats.records import Pretrained
 from mindseye.formats.rows import Row
 from mindseye.models.hardware import Hardware, sent
 from mindseye.models.presets import table
-from mindseye.models.quick_training import SmoothedLoss, quicken
+from mindseye.models.quick_training import cross_entropy, quicken
 from mindseye.models.schedules import MapperSchedule, Schedule
 from mindseye.models.sources import must_match
 from mindseye.networks.decoder import Decoder
@@ -115,7 +115,7 @@ def captioning_losses(logits: Tensor, labels: Tensor, t: Tensor, v: Tensor, own_
     """finetune.py explains both."""
     cosines = F.normalize(t.float()) @ F.normalize(v).T  # (captions, pictures)
     return {
-        "teacher": SmoothedLoss.apply(logits, labels, 0.1),  # F.cross_entropy(..., label_smoothing=0.1), but quicker
+        "teacher": cross_entropy(logits.float(), labels, label_smoothing=0.1),
         "contrastive": F.cross_entropy(cosines / 0.1, own_picture),
     }
 

@@ -95,7 +95,7 @@ def test_quick_training_gives_autograds_gradients_and_adds_them_up(model, reques
 
 def test_the_smoothed_loss_is_pytorchs():
     logits, labels = torch.randn(4, 7, requires_grad=True), torch.tensor([0, 6, 6, 2])
-    ours = quick_training.SmoothedLoss.apply(logits, labels, 0.1)
+    ours = quick_training.cross_entropy(logits, labels, 0.1)
     theirs = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
     torch.testing.assert_close(*[(loss, torch.autograd.grad(3 * loss, logits)) for loss in (ours, theirs)])
 

@@ -127,7 +127,7 @@ def time_stage(stage: str, options: Options, chosen: Hardware) -> dict[str, floa
             return outcome(stage, out)
 
     def sides(count: int) -> Sides:
-        names = ["ours", "peer", *(["past"] if options.past else [])]
+        names = ["ours", *["peer"] * options.peers, *["past"] * bool(options.past)]
         return {side: functools.partial(turn, side, *arguments(stage, count, options)) for side in names}
 
     def same(results: dict[str, Any]) -> None:

@@ -73,12 +73,15 @@ class OutputLayer(torch.autograd.Function):
         return of_states, None, None
 
 
-class SmoothedLoss(torch.autograd.Function):
-    """F.cross_entropy with label smoothing, in one table of (targets, vocabulary). PyTorch's asks for four."""
+def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float) -> Tensor:
+    """What F.cross_entropy gives, in one table of (targets, vocabulary). That asks for four."""
+    return SmoothedLoss.apply(logits, labels, label_smoothing)
 
+
+class SmoothedLoss(torch.autograd.Function):
     @staticmethod
     def forward(saved: Any, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        log_p = logits.float().log_softmax(-1)
+        log_p = logits.log_softmax(-1)
         saved.log_p, saved.labels, saved.smoothing = log_p, labels, smoothing
         return (1 - smoothing) * F.nll_loss(log_p, labels) - smoothing * log_p.mean()
 
