@@ -20,6 +20,8 @@ def quicken(writer: Any, hardware: Hardware) -> None:
             layer.register_forward_hook(gradient_by_rows)
     if hardware.device.type != "cpu":  # a GPU reuses its memory already, and draws random numbers at no cost
         return
+    for weight in lm.parameters() if words.requires_grad else []:
+        weight.data = weight.data.clone()  # off the file's memory map, where the first step would copy a page at a time
     reuse_memory()
     Replacing(F.dropout, dropout).within(lm)
     if hardware.dtype == torch.float32:
