@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import edit_script, lines, photograph, refused, run, spy, stored, write_rows
+from safetensors.torch import load_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FAMILIES = ["gpt2", "bart", "t5"]
@@ -91,6 +92,13 @@ def test_quick_training_gives_autograds_gradients_and_adds_them_up(model, reques
     expected, found = gradients(plain, on, passes=2), gradients(quick, on, passes=2)
     for name, gradient in expected.items():
         assert (found[name] - gradient).norm() <= (1e-4 if on is CPU else 0.01) * gradient.norm() + 1e-3, name
+
+
+def test_a_writer_that_trained_in_half_precision_is_saved_in_float32(model):
+    writer = writer_of(model("bart"))
+    quick_training.quicken(writer, HALF)
+    writer.save(Path("m"))
+    assert {tensor.dtype for tensor in load_file("m/model.safetensors").values()} == {torch.float32}
 
 
 def test_the_smoothed_loss_is_pytorchs():

@@ -148,7 +148,7 @@ def compare_texts(results: dict[str, list[str]]) -> None:
         share = fmean(a == b for a, b in zip(results["ours"], texts, strict=True))
         print(f"  {side}: {fmean(len(text.split()) for text in texts):.1f} words a text, {share:.0%} the same as ours")
         for ours, theirs in [pair for pair in zip(results["ours"], texts, strict=True) if pair[0] != pair[1]][:2]:
-            print(f"    {theirs!r}, where ours is {ours!r}")
+            print(f"    {theirs[:60]!r}, where ours is {ours[:60]!r}")
 
 
 def time_ctranslate2(options: Options, chosen: Hardware) -> dict[str, float]:

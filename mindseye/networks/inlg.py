@@ -93,7 +93,7 @@ class Writer(nn.Module):
         return PREFIX if self.visual else 0
 
     def save(self, folder: Path) -> None:
-        self.lm.save_pretrained(folder)
+        self.lm.float().save_pretrained(folder)  # in whatever precision it was trained
         self.tokenizer.save_pretrained(folder)
         if self.visual:
             self.visual.save(folder / "visual.pt")
