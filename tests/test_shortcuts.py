@@ -147,6 +147,22 @@ def test_half_precision_keeps_the_probabilities_of_logits_that_are_far_from_zero
     assert not torch.equal(found, expected)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("order", [[1, 0, 2], [0, 2, 2]], ids=["within a row", "across rows"])
+@torch.no_grad()
+def test_a_beam_that_moves_takes_its_past_and_its_context_with_it(model, family, order):
+    writer, contexts, v = writer_of(model(family)), [[5, 6, 7], [8]], V[3:5]
+    rows, tokens = torch.tensor([0, 0, 1]), torch.tensor([9, 10, 11])
+    moved, straight = Decoder(writer, contexts, v), Decoder(writer, [contexts[i] for i in rows[order]], v[rows[order]])
+    moved.select(rows.tolist())
+    moved.advance(tokens)
+    moved.select(order)
+    straight.advance(tokens[order])
+    for decoder in (moved, straight):
+        decoder.advance(tokens)
+    torch.testing.assert_close(moved.logits, straight.logits)
+
+
 @torch.no_grad()
 def test_the_quick_pipeline_is_the_plain_one(model, has_bfloat16):
     pipeline = load.pipeline(sources.find_renderer(str(model("sd"))), HALF)

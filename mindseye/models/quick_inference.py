@@ -67,8 +67,8 @@ def quicken_pipeline(pipeline: Any, hardware: Hardware) -> None:
 
 def quicken_decoder(decoder: Any) -> None:
     """Doubling each pixel and then a 3 x 3 kernel is one transposed 4 x 4 kernel, with 4 products in place of 9."""
-    # The last block is the peak of memory, and its tensors are too large to reuse what was freed before it.
-    decoder.up_blocks[-1].register_forward_pre_hook(lambda *_: release(collect=False))
+    for block in decoder.up_blocks:  # each one's tensors are too large to reuse what was freed before it
+        block.register_forward_pre_hook(lambda *_: release(collect=False))
     for layer in list(decoder.modules()):
         if type(layer) is nn.SiLU:  # here it always follows a norm, whose output nothing else reads
             layer.inplace = True
