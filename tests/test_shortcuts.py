@@ -74,7 +74,7 @@ def test_a_pictures_captions_share_a_batch_and_it_is_never_its_own_negative(mode
 
 def test_a_batch_keeps_eight_pictures():
     rows = [Row(str(n), "", references=["a"] * n) for n in (1, 5, 5, 7, 40)]
-    assert [captions_together(rows, batch_size) for batch_size in (4, 16, 40, 400)] == [1, 2, 5, 5]
+    assert [captions_together(rows, batch_size) for batch_size in (4, 39, 40, 400)] == [1, 1, 5, 5]
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "llama"])

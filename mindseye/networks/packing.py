@@ -25,9 +25,9 @@ FEWEST_PICTURES = 8  # in a batch. With three, a short run's val_loss is 0.1 wor
 
 
 def captions_together(rows: list[Row], batch_size: int) -> int:
-    """As many as the usual picture has. With more, most sequences would be mostly padding."""
-    usual = median_low(len(row.references) for row in rows)
-    return max(1, min(usual, MOST, batch_size // FEWEST_PICTURES))
+    """As many as the usual picture has, if a batch then keeps enough pictures. A small batch needs all its variety."""
+    usual = min(median_low(len(row.references) for row in rows), MOST)
+    return usual if batch_size >= usual * FEWEST_PICTURES else 1
 
 
 def layout(shared: int, lengths: list[int]) -> tuple[list[int], list[int], list[int]]:
