@@ -5,8 +5,8 @@ language model (LM) sees only the prefix c = Mapper(v) and must write the captio
 
     L = mean over caption tokens of -log p(y_j | c, y_<j)  +  lambda * L_contrastive
 
-A picture has about five captions. They come in the same batch, so c is computed once for them all
-(mindseye/networks/packing.py), and no caption has its own picture among the wrong ones.
+A picture has about five captions. In a large batch they come together, so c is computed once for them all
+(mindseye/networks/packing.py). No caption has its own picture among the wrong ones.
 
 Has it learnt to look? Score the validation captions again with other rows' pictures. val_loss_shuffled - val_loss is
 what the right picture is worth, in nats a token. Near 0, the LM is ignoring the prefix.
