@@ -53,7 +53,8 @@ def use_onednn(layer: Any, pack: bool) -> None:
 
 def quicken_pipeline(pipeline: Any, hardware: Hardware) -> None:
     """For a CPU with bfloat16. The UNet's matrices and kernels are packed, and attention stays in the cache."""
-    if not HAS_ONEDNN or str(hardware) != "cpu, bfloat16" or not getattr(pipeline, "unet", None):
+    is_bfloat16_cpu = hardware.device.type == "cpu" and hardware.dtype == torch.bfloat16
+    if not (HAS_ONEDNN and is_bfloat16_cpu and getattr(pipeline, "unet", None)):
         return
     quicken(pipeline.unet, hardware, pack=True)
     for layer in pipeline.unet.modules():

@@ -1,4 +1,4 @@
-"""Less overhead in a training step, with the same gradients. A trainer works without this file, only more slowly."""
+"""Less overhead in a training step, with the same gradients. Without `quicken`, a trainer is only slower."""
 
 import os
 from typing import Any
@@ -20,20 +20,19 @@ def quicken(writer: Any, hardware: Hardware) -> None:
             layer.register_forward_hook(gradient_by_rows)
     if hardware.device.type != "cpu":  # a GPU reuses its memory already, and draws random numbers at no cost
         return
-    for weight in lm.parameters() if words.requires_grad else []:
-        weight.data = weight.data.clone()  # off the file's memory map, where the first step would copy a page at a time
+    if words.requires_grad:  # off the file's memory map, where the first step would copy a page at a time
+        for weight in lm.parameters():
+            weight.data = weight.data.clone()
     reuse_memory()
     Replacing(F.dropout, dropout).within(lm)
     if hardware.dtype == torch.float32:
         return
+    # oneDNN keeps a kernel for each shape. The usual 1,024 take most of a gigabyte, and are seldom used again.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(
-            name, "96"
-        )  # kernels kept, one a shape. The usual 1,024 take a gigabyte, and are seldom reused
+        os.environ.setdefault(name, "96")
+    # BART adds these zeros to its logits. In float32, that would copy them twice.
     if (bias := getattr(lm, "final_logits_bias", None)) is not None and not bias.any():
-        lm.final_logits_bias = bias.to(
-            hardware.dtype
-        )  # BART adds these zeros; in float32, that copies the logits twice
+        lm.final_logits_bias = bias.to(hardware.dtype)
     if writer.visual:  # over its 30 positions, plain attention takes half the time of the fused one
         writer.visual.mapper.forward = sdpa_kernel(SDPBackend.MATH)(writer.visual.mapper.forward)
     if not output.weight.requires_grad:  # autocast would round a frozen LM's matrices again at every step
