@@ -237,6 +237,8 @@ def main(options: Options, stage: Stage) -> None:
     lines = [{"id": row.id, "text": text} for row, text in zip(rows, written, strict=True)]
     stage.save(generated_record(stage, trained, features), lambda draft: write_lines(draft, lines))
     say(f"{options.out}: {len(rows)} texts, {stage.cache.done_now} written now ({decoding.name})")
+    if empty := written.count(""):
+        say(f"{empty} of the {len(rows)} texts are empty. The model needs more training: more rows, or more --epochs")
 
 
 if __name__ == "__main__":

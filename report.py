@@ -6,7 +6,8 @@ draw. The middle 95% of those scores is the interval. This is the bootstrap.
 Is one method better than another? They share their rows, so a hard row pulls both down. Subtract their scores on each
 draw, and that cancels: the interval of the paired difference is much tighter. If it includes 0, nothing was shown.
 
-Runs that differ only in their seeds make one line, with the mean and the standard deviation over the seeds.
+Would another seed have? Runs that differ only in their seeds make one line. Their mean is uncertain too, by Student's
+t times its standard error, so each draw is moved by a sample of that. Three seeds give a wide interval, as they should.
 
     python report.py scores/*.json --out report.html
 
@@ -35,16 +36,21 @@ from tyro.conf import Positional
 @dataclass(frozen=True)
 class Options:
     scores: Positional[list[Path]]
-    """Files from metrics.py; differences are from the first. Records (*.json.json) are passed over."""
+    """Files from metrics.py. Each is compared with the first, and with iNLG's controls. Records are passed over."""
     out: Path
     """The page (.html), or the tables as .csv, .md or .tex."""
     examples: Natural = 8
     """Rows that the page shows in full."""
     keep: bool = False
-    """Every stage takes it. A report holds no work of its own, and is always written again."""
+    """Subtract scores even if different code made them. A report is always written again."""
 
 
 DRAWS = 1000
+CONTROLS = (
+    "text only",
+    "shuffled pictures",
+    "prefix only",
+)  # each adds one thing: weights, pictures, and then the loss
 
 
 def bootstrap(values: np.ndarray) -> np.ndarray:
@@ -90,6 +96,15 @@ def with_interval(scores: np.ndarray) -> Estimate:
     return Estimate(float(scores[0]), (float(low), float(high)))
 
 
+def pooled(scores: np.ndarray, stream: int = 0) -> np.ndarray:
+    """(seeds, 1 + DRAWS) -> (1 + DRAWS): the mean over the seeds, with each draw moved as other seeds might move it."""
+    mean, n = scores.mean(0), len(scores)
+    if n > 1:
+        standard_error = scores[:, 0].std(ddof=1) / n**0.5
+        mean[1:] += standard_error * np.random.default_rng(stream).standard_t(n - 1, DRAWS)
+    return mean
+
+
 def over_seeds(values: list[float | None]) -> Estimate:
     present = [value for value in values if value is not None]
     if len(present) < len(values):
@@ -101,14 +116,16 @@ def estimate(group: Group, key: str, ids: list[str]) -> Estimate:
     scores = by_seed(group, key, ids)
     if scores is None:
         return over_seeds([run.scores.scores.get(key) for run in group.runs])
-    return replace(with_interval(scores.mean(0)), deviation=over_seeds(scores[:, 0].tolist()).deviation)
+    return replace(with_interval(pooled(scores)), deviation=over_seeds(scores[:, 0].tolist()).deviation)
 
 
 def paired_difference(group: Group, baseline: Group, key: str, ids: list[str]) -> Estimate:
     ours, theirs = by_seed(group, key, ids), by_seed(baseline, key, ids)
     if ours is None or theirs is None:
         return Estimate(None)
-    return with_interval(ours.mean(0) - theirs.mean(0))
+    if group.seeds == baseline.seeds:  # a seed picks the same training rows for both, so that cancels too
+        return with_interval(pooled(ours - theirs))
+    return with_interval(pooled(ours) - pooled(theirs, stream=1))
 
 
 # ---- The tables
@@ -138,11 +155,36 @@ def lines_of(group: Group, keys: list[str], ids: list[str]) -> list[Line]:
     return lines
 
 
-def section_of(runs: list[ScoreFile]) -> Section:
+def rung(group: Group) -> int:
+    return next((i for i, name in enumerate(CONTROLS) if group.name.startswith(name)), len(CONTROLS))
+
+
+def comparisons(groups: list[Group]) -> list[tuple[Group, Group]]:
+    """Each run with the first, and with each control that has less than it has."""
+    first, *others = groups
+    controls = [(group, control) for control in others for group in groups if rung(control) < rung(group)]
+    return [(group, first) for group in others] + controls
+
+
+def differences(groups: list[Group], headings: dict[str, str], ids: list[str], keep: bool) -> Table:
+    note, lines = "An interval that includes 0 is no evidence of a difference.", []
+    for group, baseline in comparisons(groups):
+        name, estimates = f"{group.name} minus {baseline.name}", [Estimate(None) for _ in headings]
+        is_same_code = group.runs[0].code == baseline.runs[0].code
+        if is_same_code or keep:
+            estimates = [paired_difference(group, baseline, key, ids) for key in headings]
+        if not is_same_code:
+            name += " (scored by different code)"
+            say(name if keep else f"{name} is left blank. Run metrics.py again for both, or give --keep")
+        lines.append(Line(name, estimates, rows=len(ids)))
+    return Table("Paired differences", note, headings, lines, signed=True)
+
+
+def section_of(runs: list[ScoreFile], keep: bool) -> Section:
     groups, ids, first = grouped(runs), common_ids(runs), runs[0].scores
     headings = {key: heading(key, run.scores) for run in runs for key in run.scores.scores}
     keys = list(headings)
-    note = "Each figure has its 95% interval over the rows; ± is the standard deviation over seeds."
+    note = "Each figure has its 95% interval, over the rows and any seeds; ± is the standard deviation over seeds."
     note += " Shuffled pairs give the floor: what an unrelated output scores."
     if first.kind == "pictures":
         title, note = "Long text → picture", f"Over the {len(ids):,} rows that every method has. {note}"
@@ -151,17 +193,14 @@ def section_of(runs: list[ScoreFile]) -> Section:
         title, note = "Picture → text", f"For rep, lower is better; for the rest, higher. {note}"
         lines = [line for group in groups for line in lines_of(group, keys, common_ids(group.runs))]
         lines.append(Line("human", [Estimate(first.human.get(key)) for key in keys], aside=True))
+    for group in groups:
+        if empty := sum(run.scores.empty for run in group.runs):
+            note += f" Empty texts in {group.name}: {empty}."
     if any(run.scores.run.retrieved for run in runs):
         note += " A run marked retrieved drew nothing: its pictures were found among photographs."
     tables = [Table(title, note, headings, lines)]
-
-    baseline, differences = groups[0], []
-    for group in groups[1:]:
-        estimates = [paired_difference(group, baseline, key, ids) for key in keys]
-        differences.append(Line(f"{group.name} minus {baseline.name}", estimates, rows=len(ids)))
-    if differences:
-        note = "An interval that includes 0 is no evidence of a difference."
-        tables.append(Table("Paired differences", note, headings, differences, signed=True))
+    if len(groups) > 1:
+        tables.append(differences(groups, headings, ids, keep))
     return Section(first.kind, groups, ids, tables)
 
 
@@ -172,7 +211,7 @@ def main(options: Options, stage: Stage) -> None:
         raise Refusal(f"{options.out}: --out must end in .html, {', '.join(EXPORTS)}")
     runs = read_runs(options.scores)
     kinds = [[run for run in runs if run.scores.kind == kind] for kind in ("texts", "pictures")]
-    sections = [section_of(own) for own in kinds if own]
+    sections = [section_of(own, options.keep) for own in kinds if own]
 
     if suffix in EXPORTS:
         tables = [table for section in sections for table in section.tables]

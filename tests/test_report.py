@@ -90,7 +90,7 @@ def test_seeds_are_pooled_and_other_settings_are_not(model):
     run(f"features p --clip {model('clip')} --out f.npy")
     for name, flags in (("a", "--seed 1"), ("b", "--seed 2"), ("c", "--epochs 3")):
         run(
-            f"finetune rows.jsonl --task activitynet --features f.npy --lm {model('gpt2')} --epochs 2 {flags} --out {name}"
+            f"finetune rows.jsonl --task activitynet --features f.npy --lm {model('gpt2')} --epochs 2 --switch 1 {flags} --out {name}"
         )
         run(f"generate rows.jsonl --model {name} --features f.npy --out {name}.jsonl")
         run(f"metrics {name}.jsonl --rows rows.jsonl --only distinct_2_chars --out s/{name}.json")
@@ -168,3 +168,64 @@ def test_the_papers_figures_need_the_papers_models(scored):
 def test_the_interval_holds_the_middle_95_percent_of_the_draws():
     found = report.with_interval(np.array([7.0, *range(1001)]))
     assert found == report.Estimate(7.0, (25.0, 975.0))
+
+
+def scores_of(name, seed, values):
+    """A file with no record, as if it had been copied here. Each value is a row's score."""
+    write_rows("rows.jsonl", [f"row {i}" for i in range(len(values))])
+    run("metrics rows.jsonl --rows rows.jsonl --only distinct_2 --out made.json")
+    sheet = stored("made.json")
+    sheet["run"] |= {"name": name, "seed": seed}
+    sheet["scores"]["distinct_2"] = float(np.mean(values))
+    sheet["rows"] = [row | {"distinct_2": value} for row, value in zip(sheet["rows"], values, strict=True)]
+    Path(file := f"{name.replace(' ', '-')}-{seed}.json").write_text(json.dumps(sheet))
+    return file
+
+
+def interval(line):
+    return float(line["distinct_2_low"]), float(line["distinct_2_high"])
+
+
+def test_an_interval_includes_the_spread_between_seeds_and_equal_seeds_are_paired():
+    a = [scores_of("a", seed, [seed] * 5) for seed in (1, 2, 3)]  # the rows agree, so only the seeds differ
+    paired = [scores_of("paired", seed, [seed + 0.5] * 5) for seed in (3, 1, 2)]
+    others = [scores_of("others", seed + 10, [seed + 0.5] * 5) for seed in (1, 2, 3)]
+    found, half = table(*a, *paired, *others), 4.303 / 3**0.5  # Student's t for three, times the standard error
+    assert interval(found["a"]) == pytest.approx((2 - half, 2 + half), abs=0.5)
+    assert interval(found["paired minus a"]) == pytest.approx((0.5, 0.5))
+    assert interval(found["others minus a"])[0] < 0.5 - half
+
+
+def test_inlg_is_compared_with_each_control_in_any_order():
+    values = {"text only": 1, "prefix only": 4, "prefix + contrastive": 8, "shuffled pictures": 2, "mine": 16}
+    files = [scores_of(name, 41, [value] * 3) for name, value in values.items()]
+    for order in (files, sorted(files)):
+        found = table(*order)
+        for name in ("prefix + contrastive", "mine"):
+            for control in ("text only", "shuffled pictures", "prefix only"):
+                assert float(found[f"{name} minus {control}"]["distinct_2"]) == values[name] - values[control]
+    assert sum(" minus " in name for name in table(*files[:4])) == 6
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_scores_of_different_metric_code_are_not_subtracted_unless_kept(has_record, capsys):
+    write_rows("rows.jsonl", ["a b a b"])
+    run("metrics rows.jsonl --rows rows.jsonl --only rep_2 --name a --out a.json")
+    edit_script("metrics", "rep(text, 2),", "rep(text, 1),")
+    run("metrics rows.jsonl --rows rows.jsonl --only rep_2 --name b --out b.json")
+    if not has_record:
+        Path("a.json.json").unlink()
+    name = "b minus a (scored by different code)"
+    assert table("a.json b.json")[name]["rep_2"] == "" and "Run metrics.py again" in capsys.readouterr().out
+    assert float(table("a.json b.json --keep")[name]["rep_2"]) == pytest.approx(1 / 2 - 1 / 3, abs=1e-5)
+    if has_record:
+        run("metrics rows.jsonl --rows rows.jsonl --only rep_2 --name a --out a.json --keep")
+        assert "b minus a" in table("a.json b.json")
+
+
+def test_empty_texts_are_counted_aloud(capsys):
+    write_rows("rows.jsonl", ["a", "b", "c"])
+    write_rows("texts.jsonl", ["", "some words", " "])
+    run("metrics texts.jsonl --rows rows.jsonl --out s.json")
+    run("report s.json --out r.html")
+    assert "2 of the texts are empty" in capsys.readouterr().out and "Empty texts in texts: 2." in words("r.html")

@@ -8,6 +8,7 @@ from typing import Any
 
 from mindseye.console import Refusal, say
 from mindseye.formats import records, revisions
+from mindseye.formats.files import digest
 from mindseye.formats.scores import Scores, read_scores
 
 
@@ -16,7 +17,8 @@ class ScoreFile:
     path: Path
     scores: Scores
     experiment: str  # the same for runs that differ only in their seeds
-    texts: dict[str, str]  # id -> a digest of the row's text
+    code: str  # a digest of the code that scored it
+    texts: dict[str, str]  # id -> the row's text
     rows: dict[str, dict[str, Any]]  # id -> the row's own values
 
 
@@ -25,18 +27,30 @@ class Group:
     """Runs that differ in nothing but their seeds."""
 
     name: str
-    runs: list[ScoreFile]
+    runs: list[ScoreFile]  # in the order of their seeds
+
+    @property
+    def seeds(self) -> list[int | None]:
+        return [run.scores.run.seed for run in self.runs]
+
+
+def read_run(path: Path) -> ScoreFile:
+    """The file says all that is needed. If its record is beside it, that also knows what --keep has accepted since."""
+    record, scores = records.read_if_any(path, records.Scored), read_scores(path)
+    experiment, code = scores.run.group or str(path), scores.code
+    if record and records.intact(path, record):
+        version = "0.2.0" if record.decided_by else "0.1.0"  # their records list no files of code
+        experiment, code = record.experiment or experiment, digest(record.code) if record.code else version
+    rows = {row["id"]: row for row in scores.rows}
+    texts = {id: row["context" if scores.kind == "texts" else "text"] for id, row in rows.items()}
+    return ScoreFile(path, scores, experiment, code, texts, rows)
 
 
 def read_runs(paths: list[Path]) -> list[ScoreFile]:
     """A wildcard may have caught the records beside the scores. Those are passed over."""
     records_caught = (".json.json", ".html.json", ".csv.json", ".md.json", ".tex.json")
-    runs = []
-    for path in {path.resolve(): path for path in paths if not path.name.endswith(records_caught)}.values():
-        record, scores = records.read(path, records.Scored), read_scores(path)
-        texts = dict(zip(record.ids, record.text_digests, strict=True))
-        experiment = record.experiment or scores.run.group or str(path)
-        runs.append(ScoreFile(path, scores, experiment, texts, {row["id"]: row for row in scores.rows}))
+    distinct = {path.resolve(): path for path in paths if not path.name.endswith(records_caught)}
+    runs = [read_run(path) for path in distinct.values()]
     if not runs:
         raise Refusal("report.py needs at least one file of scores")
     return runs
@@ -84,7 +98,8 @@ def grouped(runs: list[ScoreFile]) -> list[Group]:
     named, found = Counter(name for name, _ in groups), []
     for (name, _), repeats in groups.items():
         file = Path(*repeats[0].path.resolve().relative_to(root).parts[-2:]).as_posix().removesuffix(".json")
-        found.append(Group(name if named[name] == 1 else f"{name} ({file})", repeats))
+        by_seed = sorted(repeats, key=lambda run: run.scores.run.seed or 0)
+        found.append(Group(name if named[name] == 1 else f"{name} ({file})", by_seed))
     return found
 
 

@@ -33,6 +33,8 @@ class Scores:
     left_out: dict[str, str]
     run: ScoredRun
     rows: list[dict[str, Any]]  # each row's id, texts and own scores
+    code: str = ""  # a digest of metrics.py and the files that it imports
+    empty: int = 0  # texts; they are scored like any other
 
     @property
     def scorers(self) -> dict[str, Model]:
@@ -43,7 +45,7 @@ def read_scores(path: Path) -> Scores:
     try:
         return msgspec.convert(json.loads(path.read_bytes()), Scores)
     except (ValueError, msgspec.ValidationError):
-        raise Refusal(f"{path}: cut short or damaged; run metrics.py again") from None
+        raise Refusal(f"{path}: not a file of scores, or a damaged one; run metrics.py again") from None
 
 
 def write_scores(path: Path, scores: Scores) -> None:

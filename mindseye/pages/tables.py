@@ -9,7 +9,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Estimate:
     mean: float | None
-    interval: tuple[float, float] | None = None  # 95%, over the rows
+    interval: tuple[float, float] | None = None  # 95%, over the rows and the seeds
     deviation: float | None = None  # over the seeds
 
 

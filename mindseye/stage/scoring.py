@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from mindseye.console import Refusal, say
 from mindseye.formats import records
-from mindseye.formats.files import file_digest, relative
+from mindseye.formats.files import digest, file_digest, relative
 from mindseye.formats.folders import named_by_id, read_index
 from mindseye.formats.pictures import why_unreadable
 from mindseye.formats.rows import Row, shuffled_order
@@ -138,10 +138,13 @@ class Pairs:
             left_out=self.left_out,
             run=self.run(),
             rows=rows,
+            code=digest(self.stage.code),
+            empty=sum(not row["text"].strip() for row in rows) if self.kind == "texts" else 0,
         )
         self.stage.save(records.Scored(), lambda draft: write_scores(draft, written))
 
-        say(f"{self.stage.out}: {len(rows)} rows scored, {len(self.left_out)} left out")
+        empty = f"; {written.empty} of the texts are empty" if written.empty else ""
+        say(f"{self.stage.out}: {len(rows)} rows scored, {len(self.left_out)} left out{empty}")
         for key, value in written.scores.items():
             beside = [("floor", written.floor), ("human", written.human)]
             others = "".join(f"   {label} {values[key]:.4f}" for label, values in beside if key in values)
