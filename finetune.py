@@ -12,18 +12,19 @@ asks for the reference y. A second asks that the text, summed up as t, be nearer
     python finetune.py train.jsonl --task rocstories --features f.npy --mapper mapper.pt --out model/
 
 Reads rows with references, their features, and a pretrained mapper. Without --features it trains the text-only
-baseline. Writes a folder that transformers opens, with the mapper and projection in visual.pt.
+baseline. With --val it prints the loss on other rows after each epoch, with their own pictures and with shuffled ones.
+Writes a folder that transformers opens, with the mapper and projection in visual.pt.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from mindseye.console import Refusal
-from mindseye.formats.arrays import Features
-from mindseye.models.hardware import Hardware, sent
+from mindseye.models.hardware import sent
 from mindseye.models.quick_training import cross_entropy, quicken
 from mindseye.networks.inlg import Example, Visual, Writer
 from mindseye.networks.tasks import Task, TaskName
+from mindseye.networks.validation import val_losses
 from mindseye.stage import cli
 from mindseye.stage.options import (
     Count,
@@ -61,12 +62,16 @@ class Options:
     """The rows' pictures, from features.py or any .npy with a line a row. Without it the model reads text only."""
     mapper: Path | None = None
     """From pretrain_mapper.py. Without it the mapper starts at random."""
+    val: Path | None = None
+    """Validation rows. They are only watched: the last epoch's model is the one that is kept, as in the paper."""
+    val_features: Path | None = None
+    """Their pictures."""
     shuffle_pictures: bool = False
     """A control: each row gets another row's picture, here and in generate.py."""
     contrastive: NonNegative | None = None
     """lambda; 0 leaves the prefix alone. Default: 1 for activitynet, 1.5 for commongen, else 0.2."""
     switch: Natural | None = None
-    """N, counting epochs from 0. Default, of 20 epochs: 10 for activitynet, 4 for commongen, else 15."""
+    """N, counting epochs from 0. Default, of 20 epochs: 10 for activitynet, 4 for commongen and pocket, else 15."""
     models: PresetName | None = None
     """The preset of models. Default: the one that the inputs were made with, else paper."""
     lm: ModelName | None = None
@@ -76,11 +81,11 @@ class Options:
     tokens_out: Memory[Count] | None = None
     """The longest target, here and in generate.py. Default: as --tokens-in, but 64 for commongen."""
     epochs: Count | None = None
-    """Passes over the rows. Default: 20; 4 for pocket."""
+    """Passes over the rows. Default: 20; 8 for pocket."""
     batch_size: Memory[Count] | None = None
     """Examples a step. Default: 8."""
     rate: Positive | None = None
-    """AdamW's peak learning rate. Default: 2e-5; 1e-4 for pocket."""
+    """AdamW's peak learning rate. Default: 2e-5; 2e-4 for pocket."""
     warmup: Natural | None = None
     """Steps before the peak. Default: 400; 200 for commongen; 5 for pocket."""
     seed: Seed = 41
@@ -96,6 +101,8 @@ class Options:
     def __post_init__(self) -> None:
         if not self.features and (self.mapper or self.shuffle_pictures or self.contrastive or self.switch):
             raise Refusal("--mapper, --shuffle-pictures, --contrastive and --switch need --features")
+        if bool(self.val_features) != bool(self.val and self.features):
+            raise Refusal("--val-features goes with --val and --features, and together they need it")
 
 
 def teacher_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -108,6 +115,10 @@ def contrastive_loss(t: Tensor, v: Tensor) -> Tensor:
     """Each text must pick out its own picture from the batch's, as in a multiple-choice question."""
     cosines = F.normalize(t.float()) @ F.normalize(v).T  # (texts, pictures)
     own_picture = torch.arange(len(t), device=t.device)  # the true pairs are on the diagonal
+
+    # Two texts may have the same picture. For each of them, the other's copy is no wrong answer.
+    is_copy = (v[:, None] == v).all(-1).fill_diagonal_(False)  # (texts, pictures)
+    cosines = cosines.masked_fill(is_copy, -torch.inf)
     return F.cross_entropy(cosines / 0.1, own_picture)  # cosines lie close together, and the 0.1 spreads them out
 
 
@@ -120,9 +131,9 @@ def step_losses(writer: nn.Module, batch: list[Example], v: Tensor | None, switc
     return losses
 
 
-def train(
-    writer: Writer, features: Features | None, examples: list[Example], task: Task, hardware: Hardware, steps: Steps
-) -> None:
+def train(writer: Writer, tuning: Tuning, examples: list[Example], steps: Steps) -> None:
+    features, task, hardware = tuning.features, tuning.task, tuning.hardware
+    val_examples = writer.examples(tuning.val_rows, task.tokens_in, task.tokens_out)
     writer.to(hardware.device).train()
     quicken(writer, hardware)  # the same method in less time; no need to read it
     optimiser = torch.optim.AdamW(writer.parameters(), weight_decay=0.01, fused=True)  # the LM and the mapper learn
@@ -146,6 +157,8 @@ def train(
         optimiser.step()
         optimiser.zero_grad()
         steps.log(**losses)
+        if step.ends_epoch and val_examples:
+            steps.log(**val_losses(writer, val_examples, tuning.val_features, steps.batch_size))
 
 
 def first_visual(clip_width: int, width: int, layers: int, mapper: Path | None, task: Task) -> Visual:
@@ -170,10 +183,10 @@ def main(options: Options, stage: Stage) -> None:
     if features:
         writer.visual = first_visual(features.width, writer.width, tuning.mapper_layers, options.mapper, task)
         if options.shuffle_pictures:  # the control has the same weights, and the wrong pictures
-            features = features.shuffled()
+            tuning.features = features.shuffled()
     examples = writer.examples(tuning.rows, task.tokens_in, task.tokens_out)
     steps = Steps(stage, tuning.schedule, len(examples), options.seed, options.save_every)
-    train(writer, features, examples, task, tuning.hardware, steps)
+    train(writer, tuning, examples, steps)
     tuning.save(writer, steps)
 
 

@@ -184,6 +184,10 @@ def decoding_of(options: Options, task: Task) -> Decoding:
 @torch.inference_mode()
 def write(writer: Writer, rows: list[Row], v: Tensor | None, task: Task, decoding: Decoding) -> list[str]:
     decoder = Decoder(writer, writer.contexts(rows, task.tokens_in), v)  # it has read [c ; x]
+    if not writer.seq2seq:  # GPT-2 may take the context's last full stop for the text's, and write nothing
+        line_breaks = writer.tokenizer(["\n", "\n\n"], add_special_tokens=False).input_ids
+        no_beginnings = [writer.tokenizer.eos_token_id, *(ids[-1] for ids in line_breaks)]
+        decoder.logits[:, no_beginnings] = -torch.inf
     ended = stop_rule(writer.tokenizer, task.full_stops, task.tokens_out)
     match decoding.name:
         case "greedy":

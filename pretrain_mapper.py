@@ -20,10 +20,11 @@ projection. The LM is not kept: finetune.py starts from the stock one.
 from dataclasses import dataclass
 from pathlib import Path
 
-from mindseye.console import batches, say
+from mindseye.console import say
 from mindseye.formats.arrays import Features
 from mindseye.formats.records import Pretrained
 from mindseye.formats.rows import Row
+from mindseye.models import load
 from mindseye.models.hardware import Hardware, sent
 from mindseye.models.presets import table
 from mindseye.models.quick_training import cross_entropy, quicken
@@ -33,6 +34,7 @@ from mindseye.networks.decoder import Decoder
 from mindseye.networks.inlg import Example, Visual, Writer
 from mindseye.networks.packing import PackingWriter, captions_together
 from mindseye.networks.tasks import TASKS, TaskName
+from mindseye.networks.validation import val_losses
 from mindseye.stage import cli
 from mindseye.stage.options import (
     Count,
@@ -78,7 +80,7 @@ class Options:
     lm: ModelName | None = None
     """A GPT-2, BART or T5 by hub name or folder, instead of the task's."""
     tune_lm: bool | None = None
-    """Train the LM too. Default: True, as in the paper; False for pocket."""
+    """Train the LM too. Default: True, as in the paper; False for BART and for pocket."""
     contrastive: NonNegative = 0.2
     """lambda. The paper's is not known; this is the smallest of its tasks'."""
     epochs: Count | None = None
@@ -86,9 +88,9 @@ class Options:
     batch_size: Memory[Count] | None = None
     """Captions a step. Default: 40; 16 for pocket."""
     rate: Positive | None = None
-    """AdamW's peak learning rate. Default: 2e-5; 3e-4 for pocket."""
+    """AdamW's peak learning rate. Default: 2e-5, or 2e-4 for BART; for pocket 8e-4, or 3e-4."""
     warmup: Natural | None = None
-    """Steps before the peak. Default: 5000; 20 for pocket."""
+    """Steps before the peak. Default: 5000, or 50 for BART; for pocket 10, or 20."""
     seed: Seed = 41
     """Decides the first weights, the order of batches and dropout."""
     save_every: Speed[NonNegative] = 300
@@ -148,17 +150,6 @@ def train(
 
 
 @torch.no_grad()
-def nats_a_token(writer: Writer, examples: list[Example], features: Features, batch_size: int) -> float:
-    """Without smoothing, so that it is the LM's real surprise."""
-    total = torch.zeros((), device=writer.lm.device)
-    for batch in batches(examples, batch_size, "validating"):
-        v = sent(features[[example.row for example in batch]], writer.lm.device)
-        logits, labels, _ = writer(batch, v)
-        total += F.cross_entropy(logits.float(), labels, reduction="sum")
-    return total.item() / sum(len(example.target) for example in examples)
-
-
-@torch.no_grad()
 def caption(writer: Writer, v: Tensor) -> str:
     """What the LM says of one picture, (1, clip_width), taking the likeliest token each time."""
     decoder = Decoder(writer, writer.contexts([Row("", text="")], MAX_TOKENS), v.to(writer.lm.device))
@@ -173,14 +164,17 @@ def caption(writer: Writer, v: Tensor) -> str:
 @staged(writes="file")
 def main(options: Options, stage: Stage) -> None:
     features = stage.features(options.features, stage.rows(options.rows, need=["references"]), options.rows)
+    preset = stage.preset(options.models)
     val = stage.features(options.val_features, stage.rows(options.val, need=["references"]), options.val)
     clip = features.record.models["clip"]
     must_match(options.val_features, "CLIP", val.record.models["clip"], clip)
     val.must_be((features.width,), f"those of {options.features} are")
-    preset = stage.preset(options.models)
-    schedule = stage.settings(MapperSchedule, table(preset.name, "pretrain_mapper"))
     layers = stage.setting("mapper_layers", preset.mapper_layers)
     lm = stage.model("lm", options.lm or (preset.bart if TASKS[options.task].bart else preset.gpt2))
+    usual = table(preset.name, "pretrain_mapper")
+    if load.config(lm).model_type == "bart":
+        usual |= table(preset.name, "pretrain_for_bart")
+    schedule = stage.settings(MapperSchedule, usual)
     hardware = stage.hardware(options.device, options.precision)
     if stage.up_to_date():
         return
@@ -193,8 +187,7 @@ def main(options: Options, stage: Stage) -> None:
     steps = train(writer, features, schedule, hardware, options, stage)
 
     examples = writer.eval().examples(val.rows, MAX_TOKENS, MAX_TOKENS)
-    loss = nats_a_token(writer, examples, val, schedule.batch_size)
-    loss_shuffled = nats_a_token(writer, examples, val.shuffled(), schedule.batch_size)
+    loss, loss_shuffled = val_losses(writer, examples, val, schedule.batch_size).values()
     record = Pretrained(val_loss=loss, val_loss_shuffled=loss_shuffled, curves=steps.curves(), models={"clip": clip})
     stage.save(record, visual.save)
 

@@ -50,7 +50,7 @@ CONTROLS = (
     "text only",
     "shuffled pictures",
     "prefix only",
-)  # each adds one thing: weights, pictures, and then the loss
+)  # iNLG without its pictures, the right ones, or its loss
 
 
 def bootstrap(values: np.ndarray) -> np.ndarray:

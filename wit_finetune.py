@@ -238,12 +238,12 @@ def choose_passes(model: GILL, splits: list[Split], cache_gb: float) -> None:
 def main(options: Options, stage: Stage) -> None:
     need = ["text", "references"]
     targets = stage.features(options.targets, stage.rows(options.rows, need), options.rows, "captions")
+    preset = stage.preset(options.models)
     val_targets = stage.features(options.val_targets, stage.rows(options.val, need), options.val, "captions")
     renderer, encoder = targets.record.models["renderer"], targets.record.text_encoder
     val_targets.must_be(targets.array.shape[1:], f"those of {options.targets} are")
     if encoder and val_targets.record.text_encoder not in ("", encoder):  # an array of your own names none
         raise Refusal(f"{options.val_targets}: made with another text encoder than {options.targets} ({renderer.name})")
-    preset = stage.preset(options.models)
     schedule = stage.settings(GillSchedule, table(preset.name, "wit_finetune"))
     start = GillCheckpoint(stage, options.gill, options.llm) if options.gill else None
     if start:

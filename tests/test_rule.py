@@ -129,7 +129,7 @@ def test_defaults_spelt_out_and_unused_settings_make_no_work(made, monkeypatch, 
     for name, flags in {
         "pictures": "--guidance 7.5 --size 16x16 --best-of 1 --models pocket --batch-size 1",
         "zero-shot": "--llm-format plain --max-tokens 2048",
-        "mapper.pt": "--rate 3e-4 --tune-lm False --batch-size 16",
+        "mapper.pt": "--rate 8e-4 --tune-lm False --batch-size 16",
         "model": "--contrastive 1 --switch 0 --tokens-in 100 --warmup 5 --models pocket",
         "gill.pt": "--max-tokens 128 --rate 0.001",
         "texts.jsonl": "--decoding greedy",

@@ -248,3 +248,17 @@ def test_another_precision_encodes_every_line_again(found, has_bfloat16):
     exact = np.load("f.npy")
     run(f"{found} --look-again --precision auto --out f.npy")
     assert 0 < np.abs(np.load("f.npy") - exact).max() < 0.1 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bart"])
+def test_pocket_runs_are_in_float32_where_the_others_are_in_half(model, has_bfloat16, capsys, family):
+    write_rows(
+        "rows.jsonl", [{"text": "a", "references": [f"{i}."], "image": photograph(f"{i}.png", i)} for i in (0, 1)]
+    )
+    trains = f"rows.jsonl --features f.npy --val rows.jsonl --val-features f.npy --lm {model(family)} --epochs 2"
+    for preset, precision in (("pocket", "float32"), ("laptop", "bfloat16")):
+        run(f"features rows.jsonl --models {preset} --clip {model('clip')} --out f.npy")
+        run(f"pretrain_mapper {trains} --out mapper.pt")
+        run(f"finetune {trains} --task activitynet --tokens-out 4 --mapper mapper.pt --out m")
+        run("generate rows.jsonl --model m --features f.npy --out t.jsonl")
+        assert capsys.readouterr().out.count(f"on cpu, {precision}") == 4

@@ -251,7 +251,7 @@ def test_the_loop_trains_on_the_weighted_sum_at_the_scheduled_rate(model, data, 
 
 def test_the_switch_keeps_its_share_of_a_shorter_run(model, data, monkeypatch):
     calls = spy(monkeypatch, finetune, "step_losses")
-    run(f"{tune(model)} --features f.npy --epochs 4 --out m")
+    run(f"{tune(model)} --features f.npy --models paper --epochs 4 --out m")
     assert calls[0][0].lm.training  # so dropout is on
     assert stored("m/record.json")["switch"] == 2  # activitynet's is 10 of 20
 
@@ -295,7 +295,7 @@ def test_a_typed_sentence_gets_a_picture_and_a_text(model, capsys):
 
 
 def test_a_frozen_lm_stays_frozen_and_the_validation_loss_is_by_the_token(model, data, monkeypatch):
-    calls = spy(monkeypatch, pretrain_mapper, "nats_a_token")
+    calls = spy(monkeypatch, pretrain_mapper, "val_losses")
     run(f"{pretrain(model)} --epochs 1 --rate 0.1 --out m.pt")
     writer, examples, features, _ = calls[0]
     torch.testing.assert_close(writer.lm.state_dict(), Writer(model("gpt2")).lm.state_dict(), atol=0, rtol=0)
@@ -321,3 +321,60 @@ def test_t_is_the_projection_of_the_mean_state_that_predicts_the_target(model):
     x, _ = writer.embed([example.context + example.target[:-1]], V[:1])
     states = writer.lm.transformer(inputs_embeds=x).last_hidden_state[0, -len(example.target) :]
     torch.testing.assert_close(writer(BATCH, V)[2][0], writer.visual.projection(states.mean(0)))
+
+
+def test_a_picture_that_is_twice_in_a_batch_is_not_its_own_negative():
+    v = torch.tensor([[1.0, 0], [1, 0], [0, 1]])  # texts that match their pictures perfectly
+    expected = (2 * math.log(1 + math.exp(-10)) + math.log(1 + 2 * math.exp(-10))) / 3  # else log 2 for two of them
+    assert finetune.contrastive_loss(v, v).item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bart"])
+def test_validation_is_watched_each_epoch_and_changes_no_weight(model, data, family):
+    write_rows("val.jsonl", [row | {"references": row["references"][:1]} for row in data[::-1]])
+    run(f"features val.jsonl --clip {model('clip')} --out v.npy")
+    command = f"{tune(model, family)} --features f.npy --epochs 90 --rate 5e-3"
+    run(f"{command} --val val.jsonl --val-features v.npy --out watched")
+    run(f"{command} --out plain")
+    assert Path("watched/model.safetensors").read_bytes() == Path("plain/model.safetensors").read_bytes()
+
+    record, writer = stored("watched/record.json"), Writer("./watched").eval()
+    assert [epoch for epoch, _ in record["run"]["curves"]["val_loss_shuffled"]] == list(range(1, 91))
+    writer.visual = Visual.read("watched/visual.pt")
+    examples = writer.examples([Row("", "It is", references=["blue."]), Row("", "It is", references=["red."])], 9, 9)
+    for key, pictures in (("val_loss", [0, 1]), ("val_loss_shuffled", [1, 0])):
+        logits, labels, _ = writer(examples, torch.tensor(np.load("v.npy")[pictures]))
+        assert record[key] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-4)
+    assert record["val_loss"] < record["val_loss_shuffled"]
+
+
+def test_validation_needs_pictures_just_when_training_has_them(model, data):
+    run(f"{tune(model)} --val rows.jsonl --epochs 1 --out m")
+    assert stored("m/record.json")["val_loss"] > 0 and stored("m/record.json")["val_loss_shuffled"] is None
+    for flags in ("--features f.npy --val rows.jsonl", "--val rows.jsonl --val-features f.npy"):
+        assert "--val-features" in refused(f"{tune(model)} {flags} --out x")
+    run(f"features rows.jsonl --clip {model('clip-2')} --out other.npy")
+    assert "clip-2" in refused(f"{tune(model)} --features f.npy --val rows.jsonl --val-features other.npy --out x")
+
+
+@pytest.mark.parametrize(("family", "learns"), [("gpt2", True), ("bart", False)])
+def test_the_paper_preset_pretrains_with_bart_frozen(model, data, monkeypatch, family, learns):
+    calls = spy(monkeypatch, pretrain_mapper, "val_losses")
+    run(f"{pretrain(model, family)} --models paper --epochs 1 --out m.pt")
+    before, after = (writer.lm.get_input_embeddings().weight for writer in (Writer(model(family)), calls[0][0]))
+    assert torch.equal(before, after) != learns
+
+
+@pytest.mark.parametrize("favourite", ["</s>", "\n", " "])
+def test_gpt2_may_not_end_before_it_begins_and_an_empty_text_is_counted(model, data, monkeypatch, capsys, favourite):
+    run(f"{tune(model)} --tokens-out 4 --epochs 1 --out m")
+    tokenizer, read = Writer(model("gpt2")).tokenizer, Decoder.read
+
+    def biased(self, **inputs):
+        read(self, **inputs)
+        self.logits[:, tokenizer(["a", favourite], add_special_tokens=False).input_ids] += torch.tensor([[50], [100]])
+
+    monkeypatch.setattr(Decoder, "read", biased)
+    run("generate rows.jsonl --model m --out t.jsonl")
+    assert lines("t.jsonl")[0]["text"] == ("" if favourite == " " else "a")
+    assert ("2 of the 2 texts are empty" in capsys.readouterr().out) == (favourite == " ")

@@ -95,9 +95,9 @@ def arguments(stage: str, count: int, options: Options) -> tuple[list[str], list
         model = trained(task, options.device)
         return [rows, f"--features={features}", f"--model={model}"], [rows, features, model]
     ours = [rows, f"--features={features}", f"--task={task}", "--epochs=1"]
-    if stage == "pretrain_mapper":  # the peer does not validate
+    if stage == "pretrain_mapper":  # the peer does not validate, and it trains the LM too
         val, val_features = sample("captions", 4, task)
-        ours += [f"--val={val}", f"--val-features={val_features}"]
+        ours += [f"--val={val}", f"--val-features={val_features}", "--tune-lm=True"]
     return ours, [rows, features, lm]
 
 

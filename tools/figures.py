@@ -8,14 +8,10 @@ pretrained on real photographs, as in docs/results.md; without it, that figure i
 
 import re
 import shlex
-import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-import finetune
 import pretrain_mapper
 import render
 from mindseye.formats import records
@@ -24,6 +20,7 @@ from mindseye.formats.rows import read_rows
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU
 from mindseye.networks.clip import Clip
+from mindseye.networks.decoder import load_writer
 from mindseye.networks.inlg import Visual, Writer
 from mindseye.stage.cli import run_script
 
@@ -81,31 +78,21 @@ def denoising() -> None:
     sheet("denoising", [by_step, [(f"w = {w}", steps(w)[-1], "") for w in (1, 1.5, 2, 3, 5, 7.5, 15)]], side=80)
 
 
+@torch.no_grad()
 def switch(runs: Path) -> None:
-    """Train the tutorial's model for longer, and watch one batch: at the step of the switch, and at the end."""
-    seen: list[Any] = []
+    """The cosines between eight test rows' texts and their pictures, without the contrastive loss and with it."""
+    rows = read_rows(runs / "data/test.jsonl")[:8]
+    v = torch.tensor(np.load(runs / "test.npy")[:8])
+    tables = {}
+    for title, name in (("Prefix only", "prefix-41"), ("Prefix + contrastive", "contrastive-41")):
+        writer = load_writer(sources.find(str((runs / name).resolve())), CPU)
+        _, _, t = writer(writer.examples(rows, 100, 100), v)
+        tables[title] = (F.normalize(t) @ F.normalize(v).T).numpy()
 
-    @torch.no_grad()
-    def cosines(writer: Any, batch: Any, v: torch.Tensor) -> np.ndarray:
-        t = writer.eval()(batch, v)[2]
-        writer.train()
-        return (F.normalize(t.float()) @ F.normalize(v).T).numpy()
-
-    def watched(writer: Any, batch: Any, v: torch.Tensor, switched_on: bool) -> Any:
-        if switched_on and not seen:
-            seen.extend([(writer, batch, v), cosines(writer, batch, v)])
-        return step_losses(writer, batch, v, switched_on)
-
-    step_losses = finetune.step_losses
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(finetune, "step_losses", watched):
-        inputs: dict[str, Any] = {"features": runs / "train.npy", "mapper": runs / "mapper.pt"}
-        longer: dict[str, Any] = {"epochs": 8, "switch": 2, "rate": 5e-4}
-        finetune.main(finetune.Options(runs / "data/train.jsonl", "activitynet", Path(out), **inputs | longer))
-    tables = {"At the switch": seen[1], "At the end": cosines(*seen[0])}
-
-    index = read_index(runs / "train.pictures")
-    pictures = [Image.open(runs / "train.pictures" / str(index[example.row].file)) for example in seen[0][1]]
-    endings = [read_rows(runs / "data/train.jsonl")[example.row].references[0] for example in seen[0][1]]
+    pictures = [
+        Image.open(runs / "test.pictures" / str(entry.file)) for entry in read_index(runs / "test.pictures")[:8]
+    ]
+    endings = [row.references[0] for row in rows]
     figure = Image.new("RGB", (900, 410), "white")
     pen = ImageDraw.Draw(figure)
     for left, (title, table) in zip((140, 530), tables.items(), strict=True):
@@ -147,9 +134,10 @@ def curves(name: str, by_label: dict[str, list[list[float]]], switch: int | None
 
 
 def losses(inlg: Path, wit: Path) -> None:
-    runs = [records.read(inlg / f"{name}-41", records.Finetuned).run for name in ("text", "shuffled", "contrastive")]
-    by_label = {f"teacher: {run.name}": (run.curves or {})["teacher"] for run in runs}
-    curves("inlg-losses", by_label | {"contrastive": (runs[-1].curves or {})["contrastive"]}, runs[-1].switch)
+    names = ("text", "shuffled", "prefix", "contrastive")
+    runs = [records.read(inlg / f"{name}-41", records.Finetuned).run for name in names]
+    by_label = {f"val_loss: {run.name}": (run.curves or {})["val_loss"] for run in runs}
+    curves("inlg-losses", by_label, runs[-1].switch)
     gill = records.read(wit / "on-paragraphs-default.pt", records.TrainedGill)
     ends = gill.curves["val_l2"][-1][0]
     curves("gill-losses", gill.curves | {"val_l2_of_mean": [[0, gill.val_l2_of_mean], [ends, gill.val_l2_of_mean]]})
@@ -186,7 +174,8 @@ def main(options: Options) -> None:
     FIGURES.mkdir(exist_ok=True)
     wit, inlg = Path("out/wit"), Path("out/activitynet")
     for page in sorted(ROOT.glob("docs/tutorial-*.md")) if options.commands else ():
-        commands = re.findall(r"(?m)^python (\w+)\.py (.*)", page.read_text("utf-8").replace("\\\n", ""))
+        lesson = page.read_text("utf-8").partition("## Exercises")[0]
+        commands = re.findall(r"(?m)^python (\w+)\.py (.*)", lesson.replace("\\\n", ""))
         for script, arguments in commands:
             if "out/own" not in arguments:  # those need a table of the reader's
                 run_script(script, shlex.split(arguments))

@@ -113,6 +113,8 @@ class Finetuned(Record):
     run: Run
     tokens_in: int | None = None  # None is the task's
     tokens_out: int | None = None
+    val_loss: float | None = None  # after the last epoch; the run's curves have every epoch's
+    val_loss_shuffled: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

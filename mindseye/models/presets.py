@@ -28,6 +28,7 @@ class Preset:
     lpips: str
     mapper_layers: int  # of iNLG's
     batch_size: int  # pictures or LLM prompts at a time
+    float32: bool  # what --precision auto means, whatever the hardware
 
 
 PRESETS = {name: Preset(name, **table(name, "models")) for name in ("paper", "laptop", "pocket")}

@@ -58,7 +58,8 @@ def paragraph(sentence: str) -> str:
 
 def make(task: str, draft: Path, folder: Path) -> dict[str, list[Row]]:
     """Rows by file name. Their pictures are written in `draft`, which becomes `folder`."""
-    subjects = list(zip(pocket.subjects(), pocket.glyphs(), strict=True))[:: 5 if task == "wit" else 7]
+    subjects = list(zip(pocket.subjects(), pocket.glyphs(), strict=True))
+    subjects = subjects[::5] if task == "wit" else subjects[::3][:72]  # so that training batches of 8 are all full
     unseen, files = pocket.unseen(), dict[str, list[Row]]()
 
     def add(name: str, text: str, references: list[str], image: Path | None = None, title: str = "") -> None:
@@ -74,9 +75,13 @@ def make(task: str, draft: Path, folder: Path) -> dict[str, list[Row]]:
             add("val", paragraph(subject.sentences[5]), captions[:1], title=subject.cues[4])
             add("test", paragraph(unseen[subject.name]), captions[:1], image, title=subject.cues[5])
         else:
-            add("captions", "", captions * 6, image)
-            add("captions_val", "", [f"A clear picture of the {subject.name}."], image)
-            for i in (1, 3):
-                add("train", *WRITERS[task](subject, subject.sentences[i], subject.cues[i]))
+            tilted = Image.fromarray(glyph).rotate(15, Image.Resampling.BICUBIC, fillcolor="white")
+            tilted.save(draft / f"{number}-tilted.png")  # the mapper is validated on pictures that it has not seen
+            add("captions", "", captions * 3, image)
+            add("captions_val", "", [f"A clear picture of the {subject.name}."], folder / f"{number}-tilted.png")
+            if number % 3 != 2:  # few-shot: a third of the subjects have no training row
+                add("train", *WRITERS[task](subject, subject.sentences[3], subject.cues[3]))
+            if number % 9 < 3:
+                add("val", *WRITERS[task](subject, subject.sentences[5], subject.cues[4]))
             add("test", *WRITERS[task](subject, unseen[subject.name], subject.cues[5]))
     return files

@@ -31,10 +31,9 @@ def changed(out: Path, old: Record, new: Record, options: dict[str, Option], inp
 
 
 def chose_float32(old: Record) -> bool:
-    """Was it made in float32, without being told to? Then `auto` goes on meaning that while the output is kept."""
-    if "precision" not in old.options:  # its stage had no such flag
-        return True
-    return old.options["precision"] == "auto" and old.decided_by.get("the precision") == digest("torch.float32")
+    """Did `auto` mean float32 for it? It goes on meaning the same while the output is kept."""
+    had_no_flag = "precision" not in old.options
+    return had_no_flag or old.decided_by.get("the precision") == digest("torch.float32")
 
 
 def saved_since(path: Path, out: Path) -> bool:

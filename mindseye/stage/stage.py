@@ -164,8 +164,12 @@ class Stage:
 
     def preset(self, flag: str | None) -> Preset:
         """--models, else the preset that the inputs were made with, else paper. Only the values used will count."""
-        self.model_set = flag or next(iter(self.presets_named), "paper")
+        self.model_set = flag or self.inputs_preset
         return PRESETS[self.model_set]
+
+    @property
+    def inputs_preset(self) -> str:
+        return next(iter(self.presets_named), "paper")
 
     def model(self, role: str, name: str) -> Source:
         """Finds a model and notes its revision. Loads nothing. `role` is its flag's name."""
@@ -177,7 +181,10 @@ class Stage:
         from mindseye.models import hardware  # it imports PyTorch, which prepare.py and report.py do without
 
         chosen = hardware.choose(device, precision)
-        if (last := self.finished) and (self.keep or last.kept) and earlier.chose_float32(last):
+        in_float32 = PRESETS[self.model_set or self.inputs_preset].float32
+        if (last := self.finished) and (self.keep or last.kept) and last.options.get("precision", "auto") == "auto":
+            in_float32 = earlier.chose_float32(last)
+        if in_float32:
             chosen = replace(chosen, dtype=hardware.CPU.dtype)
         self.note("the precision", str(chosen.dtype))
         say(f"{self.name}: on {chosen}" + (f", in {processes()} processes" if processes() > 1 else ""))

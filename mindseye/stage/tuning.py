@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from mindseye.console import Refusal, say
+from mindseye.formats.arrays import Features
 from mindseye.formats.records import Finetuned, Pretrained, Run
+from mindseye.formats.rows import Row
 from mindseye.models.presets import Preset, table
 from mindseye.models.schedules import Schedule
 from mindseye.models.sources import must_match
@@ -18,17 +20,28 @@ from mindseye.stage.writing import must_fit, with_source
 def recipe(stage: Stage, options: Any, preset: Preset) -> tuple[Task, Schedule]:
     """The task's settings and the preset's schedule, with whatever the flags change."""
     task, usual = TASKS[options.task], table(preset.name, "finetune")
+    usual_switch = min(usual.pop("switch"), task.switch)
     schedule = stage.settings(Schedule, usual | {"warmup": min(usual["warmup"], task.warmup)})
     contrastive = stage.setting("contrastive", task.contrastive if options.features else 0)
 
     # The paper counts N out of 20 epochs. A shorter run switches at the same share, and by its last epoch.
     last_epoch = schedule.epochs - 1
-    switch = stage.setting("switch", min(round(task.switch / 20 * schedule.epochs), last_epoch))
+    switch = stage.setting("switch", min(round(usual_switch / 20 * schedule.epochs), last_epoch))
     if contrastive and switch > last_epoch:
         raise Refusal(f"--switch {switch}: the last epoch is {last_epoch}; --contrastive 0 turns that loss off")
 
     lengths = {name: stage.setting(name, getattr(task, name)) for name in ("tokens_in", "tokens_out")}
     return replace(task, contrastive=contrastive, switch=switch, **lengths), schedule
+
+
+def validation(stage: Stage, options: Any, features: Features | None) -> tuple[list[Row], Features | None]:
+    rows = stage.rows(options.val, need=["text", "references"]) if options.val else []
+    if not rows or not features:
+        return rows, None
+    val = stage.features(options.val_features, rows, options.val)
+    must_match(options.val_features, "CLIP", val.record.models["clip"], features.record.models["clip"])
+    val.must_be((features.width,), f"those of {options.features} are")
+    return val.rows, val
 
 
 class Tuning:
@@ -38,7 +51,8 @@ class Tuning:
         pretrained = stage.record(options.mapper, Pretrained) if options.mapper else None
         self.features = features = stage.features(options.features, rows, options.rows) if options.features else None
         self.rows = features.rows if features else rows  # a row without a picture is left out
-        preset = stage.preset(options.models)
+        preset = stage.preset(options.models)  # the training inputs' own: validation has no say in it
+        self.val_rows, self.val_features = validation(stage, options, features)
         self.task, self.schedule = recipe(stage, options, preset)
         self.lm = stage.model("lm", options.lm or (preset.bart if self.task.bart else preset.gpt2))
         self.mapper_layers = preset.mapper_layers
@@ -62,10 +76,12 @@ class Tuning:
         stage, options, task = self.stage, self.options, self.task
         switch = task.switch if task.contrastive else None
         run = Run(name=self.name, seed=options.seed, group=stage.experiment, curves=steps.curves(), switch=switch)
+        last = {name: curve[-1][1] for name, curve in steps.curves().items()}
         record = Finetuned(
             task=options.task, contrastive=task.contrastive, switch=task.switch, shuffled=options.shuffle_pictures,
             tokens_in=task.tokens_in, tokens_out=task.tokens_out, run=with_source(run, self.features),
             models=self.features.record.models if self.features else {},
+            val_loss=last.get("val_loss"), val_loss_shuffled=last.get("val_loss_shuffled"),
         )  # fmt: skip
         stage.save(record, writer.save)
         say(f"{stage.out}: {self.name}, {steps.examples} examples, {steps.total} steps")
