@@ -81,8 +81,8 @@ def denoising() -> None:
 @torch.no_grad()
 def switch(runs: Path) -> None:
     """The cosines between eight test rows' texts and their pictures, without the contrastive loss and with it."""
-    rows = read_rows(runs / "data/test.jsonl")[:8]
-    v = torch.tensor(np.load(runs / "test.npy")[:8])
+    rows = read_rows(runs / "data/test.jsonl")[1::10]
+    v = torch.tensor(np.load(runs / "test.npy")[1::10])
     tables = {}
     for title, name in (("Prefix only", "prefix-41"), ("Prefix + contrastive", "contrastive-41")):
         writer = load_writer(sources.find(str((runs / name).resolve())), CPU)
@@ -90,7 +90,7 @@ def switch(runs: Path) -> None:
         tables[title] = (F.normalize(t) @ F.normalize(v).T).numpy()
 
     pictures = [
-        Image.open(runs / "test.pictures" / str(entry.file)) for entry in read_index(runs / "test.pictures")[:8]
+        Image.open(runs / "test.pictures" / str(entry.file)) for entry in read_index(runs / "test.pictures")[1::10]
     ]
     endings = [row.references[0] for row in rows]
     figure = Image.new("RGB", (900, 410), "white")
@@ -137,6 +137,7 @@ def losses(inlg: Path, wit: Path) -> None:
     names = ("text", "shuffled", "prefix", "contrastive")
     runs = [records.read(inlg / f"{name}-41", records.Finetuned).run for name in names]
     by_label = {f"val_loss: {run.name}": (run.curves or {})["val_loss"] for run in runs}
+    by_label["val_loss: shuffled pictures"] = (runs[1].curves or {})["val_loss_shuffled"]  # as that run is tested
     curves("inlg-losses", by_label, runs[-1].switch)
     gill = records.read(wit / "on-paragraphs-default.pt", records.TrainedGill)
     ends = gill.curves["val_l2"][-1][0]
