@@ -29,12 +29,11 @@ from mindseye.models.hardware import Hardware, sent
 from mindseye.models.presets import table
 from mindseye.models.quick_training import cross_entropy, quicken
 from mindseye.models.schedules import MapperSchedule, Schedule
-from mindseye.models.sources import must_match
 from mindseye.networks.decoder import Decoder
 from mindseye.networks.inlg import Example, Visual, Writer
 from mindseye.networks.packing import PackingWriter, captions_together
 from mindseye.networks.tasks import TASKS, TaskName
-from mindseye.networks.validation import val_losses
+from mindseye.networks.validation import must_be_alike, val_losses
 from mindseye.stage import cli
 from mindseye.stage.options import (
     Count,
@@ -166,9 +165,7 @@ def main(options: Options, stage: Stage) -> None:
     features = stage.features(options.features, stage.rows(options.rows, need=["references"]), options.rows)
     preset = stage.preset(options.models)
     val = stage.features(options.val_features, stage.rows(options.val, need=["references"]), options.val)
-    clip = features.record.models["clip"]
-    must_match(options.val_features, "CLIP", val.record.models["clip"], clip)
-    val.must_be((features.width,), f"those of {options.features} are")
+    must_be_alike(val, features)
     layers = stage.setting("mapper_layers", preset.mapper_layers)
     lm = stage.model("lm", options.lm or (preset.bart if TASKS[options.task].bart else preset.gpt2))
     usual = table(preset.name, "pretrain_mapper")
@@ -188,6 +185,7 @@ def main(options: Options, stage: Stage) -> None:
 
     examples = writer.eval().examples(val.rows, MAX_TOKENS, MAX_TOKENS)
     loss, loss_shuffled = val_losses(writer, examples, val, schedule.batch_size).values()
+    clip = features.record.models["clip"]
     record = Pretrained(val_loss=loss, val_loss_shuffled=loss_shuffled, curves=steps.curves(), models={"clip": clip})
     stage.save(record, visual.save)
 

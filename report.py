@@ -46,11 +46,8 @@ class Options:
 
 
 DRAWS = 1000
-CONTROLS = (
-    "text only",
-    "shuffled pictures",
-    "prefix only",
-)  # iNLG without its pictures, the right ones, or its loss
+# iNLG without any pictures, without the right ones, and without its contrastive loss.
+CONTROLS = ("text only", "shuffled pictures", "prefix only")
 
 
 def bootstrap(values: np.ndarray) -> np.ndarray:

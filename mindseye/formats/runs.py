@@ -40,7 +40,8 @@ def read_run(path: Path) -> ScoreFile:
     experiment, code = scores.run.group or str(path), scores.code
     if record and records.intact(path, record):
         version = "0.2.0" if record.decided_by else "0.1.0"  # their records list no files of code
-        experiment, code = record.experiment or experiment, digest(record.code) if record.code else version
+        experiment = record.experiment or experiment
+        code = digest(record.code) if record.code else version
     rows = {row["id"]: row for row in scores.rows}
     texts = {id: row["context" if scores.kind == "texts" else "text"] for id, row in rows.items()}
     return ScoreFile(path, scores, experiment, code, texts, rows)

@@ -12,6 +12,7 @@ from mindseye.models.schedules import Schedule
 from mindseye.models.sources import must_match
 from mindseye.networks.inlg import Writer
 from mindseye.networks.tasks import TASKS, Task
+from mindseye.networks.validation import must_be_alike
 from mindseye.stage.stage import Stage
 from mindseye.stage.steps import Steps
 from mindseye.stage.writing import must_fit, with_source
@@ -39,8 +40,7 @@ def validation(stage: Stage, options: Any, features: Features | None) -> tuple[l
     if not rows or not features:
         return rows, None
     val = stage.features(options.val_features, rows, options.val)
-    must_match(options.val_features, "CLIP", val.record.models["clip"], features.record.models["clip"])
-    val.must_be((features.width,), f"those of {options.features} are")
+    must_be_alike(val, features)
     return val.rows, val
 
 
@@ -75,8 +75,9 @@ class Tuning:
     def save(self, writer: Writer, steps: Steps) -> None:
         stage, options, task = self.stage, self.options, self.task
         switch = task.switch if task.contrastive else None
-        run = Run(name=self.name, seed=options.seed, group=stage.experiment, curves=steps.curves(), switch=switch)
-        last = {name: curve[-1][1] for name, curve in steps.curves().items()}
+        curves = steps.curves()
+        run = Run(name=self.name, seed=options.seed, group=stage.experiment, curves=curves, switch=switch)
+        last = {name: curve[-1][1] for name, curve in curves.items()}
         record = Finetuned(
             task=options.task, contrastive=task.contrastive, switch=task.switch, shuffled=options.shuffle_pictures,
             tokens_in=task.tokens_in, tokens_out=task.tokens_out, run=with_source(run, self.features),
