@@ -14,13 +14,14 @@ t times its standard error, so each draw is moved by a sample of that. Three see
 Reads scores from metrics.py. Writes one self-contained page, or the tables alone as .csv, .md or .tex.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
 
 from mindseye.console import Refusal, say
 from mindseye.formats.records import Record
-from mindseye.formats.runs import Group, ScoreFile, common_ids, grouped, read_runs
+from mindseye.formats.runs import Group, Ids, ScoreFile, common_ids, grouped, read_runs
 from mindseye.formats.scores import Scores
 from mindseye.models.published import paper_line
 from mindseye.pages.report import POCKET_WARNING, Section, is_pocket, report_page
@@ -70,7 +71,8 @@ def bleu(counts: np.ndarray) -> np.ndarray:
     return precision * brevity[:, 0]
 
 
-def redrawn(run: ScoreFile, key: str, ids: list[str]) -> np.ndarray | None:
+@functools.cache  # a run is in many comparisons
+def redrawn(run: ScoreFile, key: str, ids: Ids) -> np.ndarray | None:
     """A score on the rows as they are, and then on each draw. None if the rows' values do not give it, as for MAUVE."""
     columns = {"diversity": ["rep_2", "rep_3", "rep_4"], "bleu_4": ["bleu_counts"]}.get(key, [key])
     if run.scores.scores.get(key) is None or any(column not in run.rows[ids[0]] for column in columns):
@@ -82,7 +84,7 @@ def redrawn(run: ScoreFile, key: str, ids: list[str]) -> np.ndarray | None:
     return (1 - means).prod(1) if key == "diversity" else means[:, 0]
 
 
-def by_seed(group: Group, key: str, ids: list[str]) -> np.ndarray | None:
+def by_seed(group: Group, key: str, ids: Ids) -> np.ndarray | None:
     """(seeds, 1 + DRAWS)."""
     found = [scores for run in group.runs if (scores := redrawn(run, key, ids)) is not None]
     return np.array(found) if len(found) == len(group.runs) and not np.isnan(found).all() else None
@@ -109,14 +111,14 @@ def over_seeds(values: list[float | None]) -> Estimate:
     return Estimate(fmean(present), deviation=stdev(present) if len(present) > 1 else None)
 
 
-def estimate(group: Group, key: str, ids: list[str]) -> Estimate:
+def estimate(group: Group, key: str, ids: Ids) -> Estimate:
     scores = by_seed(group, key, ids)
     if scores is None:
         return over_seeds([run.scores.scores.get(key) for run in group.runs])
     return replace(with_interval(pooled(scores)), deviation=over_seeds(scores[:, 0].tolist()).deviation)
 
 
-def paired_difference(group: Group, baseline: Group, key: str, ids: list[str]) -> Estimate:
+def paired_difference(group: Group, baseline: Group, key: str, ids: Ids) -> Estimate:
     ours, theirs = by_seed(group, key, ids), by_seed(baseline, key, ids)
     if ours is None or theirs is None:
         return Estimate(None)
@@ -140,7 +142,7 @@ def heading(key: str, scores: Scores) -> str:
     }.get(key, key)
 
 
-def lines_of(group: Group, keys: list[str], ids: list[str]) -> list[Line]:
+def lines_of(group: Group, keys: list[str], ids: Ids) -> list[Line]:
     """The group's own line, its floor, and the paper's figures if it reproduces them."""
     lines = [Line(group.name, [estimate(group, key, ids) for key in keys], len(group.runs), len(ids))]
     floors = [Estimate(over_seeds([run.scores.floor.get(key) for run in group.runs]).mean) for key in keys]
@@ -163,7 +165,7 @@ def comparisons(groups: list[Group]) -> list[tuple[Group, Group]]:
     return [(group, first) for group in others] + controls
 
 
-def differences(groups: list[Group], headings: dict[str, str], ids: list[str], keep: bool) -> Table:
+def differences(groups: list[Group], headings: dict[str, str], ids: Ids, keep: bool) -> Table:
     note, lines = "An interval that includes 0 is no evidence of a difference.", []
     for group, baseline in comparisons(groups):
         name, estimates = f"{group.name} minus {baseline.name}", [Estimate(None) for _ in headings]

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import ROOT, photograph, run, stored, words, write_rows
@@ -45,6 +46,28 @@ def test_the_cut_is_for_vicuna_alone_and_the_paper_preset_asks_for_mauve():
     ]
     assert len(cut) == 1 and cut[0].startswith("wit_finetune") and "vicuna" in cut[0]
     assert sum("--also mauve" in command for command in commands_of("inlg.sh", "rocstories")) == 4
+
+
+def test_a_table_of_ones_own_with_a_ready_mapper_and_each_rows_own_picture(model):
+    Path("photos").mkdir()
+    rows = [
+        {"text": f"Text {i}.", "references": [f"Story {i}."], "image": photograph(f"photos/{i}.png", i)}
+        for i in range(4)
+    ]
+    write_rows("rows.jsonl", rows)
+    clip, lm = f"--clip {model('clip')}", f"--lm {model('gpt2')} --epochs 1"
+    run(f"features rows.jsonl {clip} --models pocket --out own.npy")
+    run(f"pretrain_mapper rows.jsonl --features own.npy --val rows.jsonl --val-features own.npy {lm} --out mapper.pt")
+    files = dict.fromkeys(["TRAIN", "TEST", "VAL"], "rows.jsonl") | {"MAPPER": "mapper.pt", "PHOTOS": "photos"}
+    flags = {"DRAW": clip, "ENCODE": clip, "TUNE": f"{lm} --tokens-in 8 --tokens-out 8", "SCORE": "--only cider"}
+    recipe("inlg.sh", "custom", MODELS="pocket", FRACTION=1, RUNS="text contrastive own", **files, **flags)
+
+    assert "own pictures minus text only" in words("out/report.html") and not Path("out/mapper.pt").exists()
+    assert np.allclose(np.load("out/test.own.npy"), np.load("own.npy"))
+    assert not np.allclose(np.load("out/test.npy"), np.load("own.npy"))  # a row never retrieves its own
+    trained = stored("out/own-41/record.json")["options"]
+    assert [Path(trained[key]).name for key in ("features", "val_features")] == ["train-41.own.npy", "val.own.npy"]
+    assert Path(stored("out/own-41.jsonl.json")["options"]["features"]).name == "test.own.npy"
 
 
 def test_wit_retrieves_for_each_method_and_prompt(model):

@@ -149,6 +149,16 @@ def test_table_1_is_over_common_rows_with_the_captions_picture_beside_each(score
     assert "another clip" in refused("report caption.s title.s --out r.html")
 
 
+def test_paragraphs_that_differ_only_late_are_other_rows(model):
+    Path("drawn").mkdir()
+    photograph("drawn/a.png", 1)
+    for name in ("north", "south"):
+        write_rows("rows.jsonl", [{"id": "a", "text": "word " * 200 + name, "image": photograph("real.png", 2)}])
+        run(f"metrics drawn --rows rows.jsonl --only clip_sim --clip {model('clip')} --out {name}.json")
+        Path(f"{name}.json.json").unlink()
+    assert "other rows than" in refused("report north.json south.json --out r.html")
+
+
 def test_the_papers_figures_need_the_papers_models(scored):
     sheet = stored("caption.s")
     sheet["run"] |= {

@@ -11,14 +11,15 @@ from mindseye.formats import records, revisions
 from mindseye.formats.files import digest
 from mindseye.formats.scores import Scores, read_scores
 
+Ids = tuple[str, ...]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class ScoreFile:
     path: Path
     scores: Scores
     experiment: str  # the same for runs that differ only in their seeds
     code: str  # a digest of the code that scored it
-    texts: dict[str, str]  # id -> the row's text
     rows: dict[str, dict[str, Any]]  # id -> the row's own values
 
 
@@ -42,9 +43,7 @@ def read_run(path: Path) -> ScoreFile:
         version = "0.2.0" if record.decided_by else "0.1.0"  # their records list no files of code
         experiment = record.experiment or experiment
         code = digest(record.code) if record.code else version
-    rows = {row["id"]: row for row in scores.rows}
-    texts = {id: row["context" if scores.kind == "texts" else "text"] for id, row in rows.items()}
-    return ScoreFile(path, scores, experiment, code, texts, rows)
+    return ScoreFile(path, scores, experiment, code, {row["id"]: row for row in scores.rows})
 
 
 def read_runs(paths: list[Path]) -> list[ScoreFile]:
@@ -57,8 +56,8 @@ def read_runs(paths: list[Path]) -> list[ScoreFile]:
     return runs
 
 
-def common_ids(runs: list[ScoreFile]) -> list[str]:
-    ids = [id for id in runs[0].rows if all(id in run.rows for run in runs)]
+def common_ids(runs: list[ScoreFile]) -> Ids:
+    ids = tuple(id for id in runs[0].rows if all(id in run.rows for run in runs))
     if not ids:
         raise Refusal(f"{runs[0].path}: no row of it is in all the other scores")
     return ids
@@ -67,12 +66,15 @@ def common_ids(runs: list[ScoreFile]) -> list[str]:
 def must_compare(runs: list[ScoreFile]) -> None:
     """One table is for one set of rows and one set of scorers."""
     first = runs[0]
-    tested = first.texts.keys() | first.scores.left_out.keys()
+    tested = first.rows.keys() | first.scores.left_out.keys()
+    signs = ("text_digest", "context" if first.scores.kind == "texts" else "text")  # not every file has both
     scorers: dict[str, tuple[records.Model, Path]] = {}  # the first of each, and the file that has it
     settings: dict[str, tuple[Any, Path]] = {}
     for run in runs:
-        for id, text in run.texts.items():
-            if first.texts.get(id, text) != text or (id not in tested and run.scores.kind == "texts"):
+        for id, row in run.rows.items():
+            firsts = first.rows.get(id, {})
+            differs = any(row[sign] != firsts[sign] for sign in signs if sign in row and sign in firsts)
+            if differs or (id not in tested and run.scores.kind == "texts"):
                 raise Refusal(f"{run.path}: scored on other rows than {first.path}; the first is id {id!r}")
         for role, scorer in run.scores.scorers.items():
             earlier, path = scorers.setdefault(role, (scorer, run.path))

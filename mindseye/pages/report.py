@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
-from mindseye.formats.runs import Group
+from mindseye.formats.runs import Group, Ids
 from mindseye.pages import page, thumbnail
 from mindseye.pages.tables import Table
 
@@ -14,7 +14,7 @@ POCKET_WARNING = "Pocket models made these figures. They show the method, and sa
 class Section:
     kind: str  # texts or pictures
     groups: list[Group]
-    ids: list[str]  # of the rows that all of them have
+    ids: Ids  # of the rows that all of them have
     tables: list[Table]
 
 

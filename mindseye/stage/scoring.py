@@ -230,6 +230,7 @@ class PicturePairs(Pairs):
         self.drawn, self.real = [files[row.id] for row in self.rows], [real[row.id] for row in self.rows]
         self.columns = {
             "text": [row.text[:600] for row in self.rows],
+            "text_digest": [records.text_digest(row) for row in self.rows],
             "prompt": [prompts.get(row.id, "")[:300] for row in self.rows],
             "picture": [relative(path, stage.out.parent) for path in self.drawn],
             "reference": [relative(path, stage.out.parent) for path in self.real],
