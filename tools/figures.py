@@ -2,8 +2,8 @@
 
     python tools/figures.py --mapper mapper.pt
 
-It first runs the tutorials' own commands, which do only what is missing. The mapper is one that was
-pretrained on real photographs, as in docs/results.md; without it, that figure is left as it is.
+It first runs the tutorials' own commands, which do only what is missing. The mapper is the study's, which was
+pretrained on real photographs (docs/study/README.md); without it, that figure is left as it is.
 """
 
 import re
@@ -14,9 +14,11 @@ from pathlib import Path
 
 import pretrain_mapper
 import render
+import report
 from mindseye.formats import records
 from mindseye.formats.folders import read_index
 from mindseye.formats.rows import read_rows
+from mindseye.formats.runs import common_ids, grouped, read_runs
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU
 from mindseye.networks.clip import Clip
@@ -35,6 +37,14 @@ ROOT = Path(__file__).resolve().parent.parent
 FIGURES = ROOT / "docs/figures"
 FONT = ImageFont.load_default(14)
 Cell = tuple[str, Image.Image, str]  # a heading, a picture, and the words under it
+STUDY = {"words": "A caption from two of its words", "commongen": "CommonGen, three seeds"}
+RUNGS = {  # a run's name -> its label and colour
+    "text only": ("No picture", "#555"),
+    "shuffled pictures": ("Another row's picture", "#555"),
+    "prefix only": ("An imagined picture, as a prefix", "#1f6fb2"),
+    "prefix + contrastive": ("... and the contrastive loss: iNLG", "#1f6fb2"),
+    "own pictures": ("The row's own photograph", "#2b8a3e"),
+}
 
 
 @dataclass(frozen=True)
@@ -144,6 +154,36 @@ def losses(inlg: Path, wit: Path) -> None:
     curves("gill-losses", gill.curves | {"val_l2_of_mean": [[0, gill.val_l2_of_mean], [ends, gill.val_l2_of_mean]]})
 
 
+def ladder() -> None:
+    """Each of the study's runs against text alone. It is drawn at twice its size, to be sharp in the README."""
+    figure, font = Image.new("RGB", (1640, 780), "white"), ImageFont.load_default(28)
+    pen, y = ImageDraw.Draw(figure), 30
+
+    def x(gain: float) -> float:
+        return 1000 + 2200 * gain
+
+    for task, title in STUDY.items():
+        runs = read_runs(sorted((ROOT / "docs/study" / task).glob("*.scores.json")))
+        groups, ids = {group.name.partition(",")[0]: group for group in grouped(runs)}, common_ids(runs)
+        pen.text((20, y), title, "black", font, anchor="lm", stroke_width=0.5)
+        pen.text((710, y), "CIDEr", "#555", font, anchor="rm")
+        pen.text((x(0), y), "gain over text alone, with its 95% interval", "#555", font, anchor="lm")
+        for name in filter(groups.__contains__, RUNGS):
+            y += 54
+            label, colour = RUNGS[name]
+            pen.text((50, y), label, colour, font, anchor="lm")
+            pen.text((710, y), f"{report.estimate(groups[name], 'cider', ids).mean:.3f}", colour, font, anchor="rm")
+            pen.line([(x(0), y - 27), (x(0), y + 27)], "#bbb", 2)
+            gain = report.paired_difference(groups[name], groups["text only"], "cider", ids)
+            assert gain.mean is not None and gain.interval
+            pen.line([(x(end), y) for end in gain.interval], colour, 4)
+            pen.circle((x(gain.mean), y), 9, colour)
+            if name != "text only":
+                pen.text((1620, y), f"{gain.mean:+.3f}", colour, font, anchor="rm")
+        y += 90
+    figure.crop((0, 0, figure.width, y - 50)).save(FIGURES / "ladder.png", optimize=True)
+
+
 def methods(runs: Path) -> None:
     folders = {"caption": "caption", "truncate": "truncate", "zero-shot": "zero-shot-default"}
     folders |= {"scene": "scene", "gill": "gill-tuned-default"}
@@ -184,6 +224,7 @@ def main(options: Options) -> None:
     switch(inlg)
     losses(inlg, wit)
     methods(wit)
+    ladder()
     if options.mapper:
         captions(options.mapper)
 
