@@ -39,11 +39,11 @@ FONT = ImageFont.load_default(14)
 Cell = tuple[str, Image.Image, str]  # a heading, a picture, and the words under it
 STUDY = {"words": "A caption from two of its words", "commongen": "CommonGen, three seeds"}
 RUNGS = {  # a run's name -> its label and colour
-    "text only": ("No picture", "#555"),
-    "shuffled pictures": ("Another row's picture", "#555"),
-    "prefix only": ("An imagined picture, as a prefix", "#1f6fb2"),
-    "prefix + contrastive": ("... and the contrastive loss: iNLG", "#1f6fb2"),
-    "own pictures": ("The row's own photograph", "#2b8a3e"),
+    "text only": ("Text alone", "#555"),
+    "shuffled pictures": ("iNLG with another row's picture", "#555"),
+    "prefix only": ("A retrieved picture, as a prefix only", "#1f6fb2"),
+    "prefix + contrastive": ("iNLG with a retrieved picture", "#1f6fb2"),
+    "own pictures": ("iNLG with the row's own photograph", "#2b8a3e"),
 }
 
 
@@ -156,31 +156,31 @@ def losses(inlg: Path, wit: Path) -> None:
 
 def ladder() -> None:
     """Each of the study's runs against text alone. It is drawn at twice its size, to be sharp in the README."""
-    figure, font = Image.new("RGB", (1640, 780), "white"), ImageFont.load_default(28)
+    figure, font = Image.new("RGB", (1640, 900), "white"), ImageFont.load_default(28)
     pen, y = ImageDraw.Draw(figure), 30
 
     def x(gain: float) -> float:
-        return 1000 + 2200 * gain
+        return 1190 + 1900 * gain
 
     for task, title in STUDY.items():
         runs = read_runs(sorted((ROOT / "docs/study" / task).glob("*.scores.json")))
         groups, ids = {group.name.partition(",")[0]: group for group in grouped(runs)}, common_ids(runs)
         pen.text((20, y), title, "black", font, anchor="lm", stroke_width=0.5)
-        pen.text((710, y), "CIDEr", "#555", font, anchor="rm")
-        pen.text((x(0), y), "gain over text alone, with its 95% interval", "#555", font, anchor="lm")
+        pen.text((660, y), "CIDEr", "#555", font, anchor="rm")
+        pen.text((x(0), y), "minus text alone, with the 95% interval", "#555", font, anchor="mm")
         for name in filter(groups.__contains__, RUNGS):
             y += 54
             label, colour = RUNGS[name]
             pen.text((50, y), label, colour, font, anchor="lm")
-            pen.text((710, y), f"{report.estimate(groups[name], 'cider', ids).mean:.3f}", colour, font, anchor="rm")
+            pen.text((660, y), f"{report.estimate(groups[name], 'cider', ids).mean:.3f}", colour, font, anchor="rm")
             pen.line([(x(0), y - 27), (x(0), y + 27)], "#bbb", 2)
             gain = report.paired_difference(groups[name], groups["text only"], "cider", ids)
             assert gain.mean is not None and gain.interval
             pen.line([(x(end), y) for end in gain.interval], colour, 4)
             pen.circle((x(gain.mean), y), 9, colour)
-            if name != "text only":
-                pen.text((1620, y), f"{gain.mean:+.3f}", colour, font, anchor="rm")
-        y += 90
+        for tick in (-0.2, -0.1, 0, 0.1, 0.2):
+            pen.text((x(tick), y + 50), f"{tick:+}" if tick else "0", "#555", font, anchor="mm")
+        y += 130
     figure.crop((0, 0, figure.width, y - 50)).save(FIGURES / "ladder.png", optimize=True)
 
 
