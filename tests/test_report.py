@@ -8,7 +8,7 @@ from mindseye.models import presets
 
 import numpy as np
 import pytest
-from conftest import edit_script, photograph, refused, run, stored, words, write_rows
+from conftest import ROOT, edit_script, photograph, refused, run, stored, words, write_rows
 
 
 def table(*files):
@@ -239,3 +239,15 @@ def test_empty_texts_are_counted_aloud(capsys):
     run("metrics texts.jsonl --rows rows.jsonl --out s.json")
     run("report s.json --out r.html")
     assert "2 of the texts are empty" in capsys.readouterr().out and "Empty texts in texts: 2." in words("r.html")
+
+
+@pytest.mark.parametrize("task", ["words", "commongen"])
+def test_the_studys_scores_give_its_tables_and_a_page_without_examples(task):
+    folder = ROOT / "docs/study" / task
+    shutil.copytree(folder, task)
+    runs = ["text", "shuffled", "prefix", "contrastive", "own"]
+    files = " ".join(str(file) for name in runs for file in sorted(Path(task).glob(f"{name}-*.json")))
+    run(f"report {files} --out r.md")
+    assert Path("r.md").read_text("utf-8") == (folder / "report.md").read_text("utf-8")
+    run(f"report {files} --out r.html")
+    assert "Losses by epoch" in words("r.html") and "Examples" not in words("r.html")
