@@ -251,3 +251,14 @@ def test_the_studys_scores_give_its_tables_and_a_page_without_examples(task):
     assert Path("r.md").read_text("utf-8") == (folder / "report.md").read_text("utf-8")
     run(f"report {files} --out r.html")
     assert "Losses by epoch" in words("r.html") and "Examples" not in words("r.html")
+
+
+def test_scores_without_their_texts_stand_beside_scores_that_have_them():
+    write_rows("rows.jsonl", ["some words"])
+    run("metrics rows.jsonl --rows rows.jsonl --only rep_2 --name whole --out whole.json")
+    slim = stored("whole.json")
+    slim["run"]["name"] = "slim"
+    del slim["rows"][0]["text"]
+    Path("slim.json").write_text(json.dumps(slim))
+    run("report whole.json slim.json --out r.html")
+    assert "slim minus whole" in words("r.html") and "Examples" in words("r.html")
