@@ -23,7 +23,7 @@ from mindseye.console import Refusal
 from mindseye.models.hardware import sent
 from mindseye.models.quick_training import cross_entropy, quicken
 from mindseye.networks.inlg import Example, Visual, Writer
-from mindseye.networks.tasks import Task, TaskName
+from mindseye.networks.tasks import TaskName
 from mindseye.networks.validation import val_losses
 from mindseye.stage import cli
 from mindseye.stage.options import (
@@ -161,13 +161,13 @@ def train(writer: Writer, tuning: Tuning, examples: list[Example], steps: Steps)
             steps.log(**val_losses(writer, val_examples, tuning.val_features, steps.batch_size))
 
 
-def first_visual(clip_width: int, width: int, layers: int, mapper: Path | None, task: Task) -> Visual:
+def first_visual(clip_width: int, width: int, mapper: Path | None, tuning: Tuning) -> Visual:
     if mapper is None:
-        return Visual(clip_width, width, layers)
+        return Visual(clip_width, width, tuning.mapper_layers, tuning.mapper_activation)
     pretrained = Visual.read(mapper)
     visual = Visual(**pretrained.sizes)
     visual.mapper = pretrained.mapper
-    if task.keeps_projection:  # only CommonGen does, as in the authors' scripts
+    if tuning.task.keeps_projection:  # only CommonGen does, as in the authors' scripts
         visual.projection = pretrained.projection
     return visual
 
@@ -181,7 +181,7 @@ def main(options: Options, stage: Stage) -> None:
     writer, features, task = Writer(tuning.lm), tuning.features, tuning.task
     torch.manual_seed(options.seed)
     if features:
-        writer.visual = first_visual(features.width, writer.width, tuning.mapper_layers, options.mapper, task)
+        writer.visual = first_visual(features.width, writer.width, options.mapper, tuning)
         if options.shuffle_pictures:  # the control has the same weights, and the wrong pictures
             tuning.features = features.shuffled()
     examples = writer.examples(tuning.rows, task.tokens_in, task.tokens_out)

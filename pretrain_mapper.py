@@ -167,6 +167,7 @@ def main(options: Options, stage: Stage) -> None:
     val = stage.features(options.val_features, stage.rows(options.val, need=["references"]), options.val)
     must_be_alike(val, features)
     layers = stage.setting("mapper_layers", preset.mapper_layers)
+    activation = stage.setting("mapper_activation", preset.mapper_activation)
     lm = stage.model("lm", options.lm or (preset.bart if TASKS[options.task].bart else preset.gpt2))
     usual = table(preset.name, "pretrain_mapper")
     if load.config(lm).model_type == "bart":
@@ -180,7 +181,7 @@ def main(options: Options, stage: Stage) -> None:
     writer.together = captions_together(features.rows, schedule.batch_size)  # how many share a prefix
     writer.lm.requires_grad_(schedule.tune_lm).train(schedule.tune_lm)  # a frozen LM has no use for dropout
     torch.manual_seed(options.seed)
-    visual = writer.visual = Visual(features.width, writer.width, layers).to(hardware.device)
+    visual = writer.visual = Visual(features.width, writer.width, layers, activation).to(hardware.device)
     steps = train(writer, features, schedule, hardware, options, stage)
 
     examples = writer.eval().examples(val.rows, MAX_TOKENS, MAX_TOKENS)

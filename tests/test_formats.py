@@ -35,7 +35,7 @@ def test_checkpoints():
     output = model(torch.linspace(-1, 1, 256).view(1, 8, 32))[0, 0, :3]
     assert output.tolist() == pytest.approx([-0.4180, 0.5135, -1.2192], abs=1e-3) and record.reads_title
     assert records.read(Path("mapper.pt"), records.Pretrained).val_loss > 0
-    assert Visual.read(Path("mapper.pt")).sizes == {"clip_width": 16, "width": 32, "layers": 1}
+    assert Visual.read(Path("mapper.pt")).sizes == {"clip_width": 16, "width": 32, "layers": 1, "activation": "relu"}
     run("generate rows.jsonl --model model --features features.npy --out again.jsonl")
     assert lines("again.jsonl") == lines("texts.jsonl")
 

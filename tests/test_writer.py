@@ -378,3 +378,14 @@ def test_gpt2_may_not_end_before_it_begins_and_an_empty_text_is_counted(model, d
     run("generate rows.jsonl --model m --out t.jsonl")
     assert lines("t.jsonl")[0]["text"] == ("" if favourite == " " else "a")
     assert ("2 of the 2 texts are empty" in capsys.readouterr().out) == (favourite == " ")
+
+
+@pytest.mark.parametrize(("preset", "activation"), [("paper", "relu"), ("pocket", "gelu")])
+def test_a_mapper_has_its_presets_activation_and_keeps_it(model, data, preset, activation):
+    run(f"{pretrain(model, 'gpt2')} --models {preset} --epochs 1 --out m.pt")
+    run(f"{tune(model)} --features f.npy --models {preset} --epochs 1 --out new")
+    run(f"{tune(model)} --features f.npy --mapper m.pt --models laptop --epochs 1 --out tuned")
+    for path in ("m.pt", "new/visual.pt", "tuned/visual.pt"):
+        visual = Visual.read(path)
+        assert visual.mapper.blocks[0].activation.__name__ == activation
+        assert type(visual.projection[1]).__name__.lower() == activation

@@ -27,6 +27,7 @@ class Preset:
     sbert: str
     lpips: str
     mapper_layers: int  # of iNLG's
+    mapper_activation: str
     batch_size: int  # pictures or LLM prompts at a time
     float32: bool  # what --precision auto means, whatever the hardware
 

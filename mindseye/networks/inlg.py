@@ -28,11 +28,12 @@ Prediction = tuple[Tensor, Tensor, Tensor | None]  # logits, labels and t
 class Mapper(nn.Module):
     """ClipCap's: the picture becomes 10 tokens, 20 learned ones attend to them, and those 20 are the prefix."""
 
-    def __init__(self, clip_width: int, width: int, layers: int) -> None:
+    def __init__(self, clip_width: int, width: int, layers: int, activation: str) -> None:
         super().__init__()
         self.spread = nn.Linear(clip_width, PICTURE_TOKENS * width)
         self.queries = nn.Parameter(torch.randn(PREFIX, width))
         block: dict[str, Any] = dict(nhead=8, dim_feedforward=2 * width, dropout=0.0, batch_first=True, norm_first=True)
+        block["activation"] = activation
         self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(width, **block) for _ in range(layers)))
 
     def forward(self, v: Tensor) -> Tensor:
@@ -45,11 +46,12 @@ class Mapper(nn.Module):
 class Visual(nn.Module):
     """What iNLG adds to an LM: the mapper into it, and the projection from its states back to CLIP's space."""
 
-    def __init__(self, clip_width: int, width: int, layers: int) -> None:
+    def __init__(self, clip_width: int, width: int, layers: int, activation: str = "relu") -> None:
         super().__init__()
-        self.sizes = {"clip_width": clip_width, "width": width, "layers": layers}
-        self.mapper = Mapper(clip_width, width, layers)
-        self.projection = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, clip_width))
+        self.sizes: dict[str, Any] = dict(clip_width=clip_width, width=width, layers=layers, activation=activation)
+        self.mapper = Mapper(clip_width, width, layers, activation)
+        nonlinearity = {"relu": nn.ReLU(), "gelu": nn.GELU()}[activation]
+        self.projection = nn.Sequential(nn.Linear(width, width), nonlinearity, nn.Linear(width, clip_width))
 
     def save(self, path: Path) -> None:
         tensors = {key: value.cpu() for key, value in self.state_dict().items()}

@@ -55,13 +55,13 @@ class Tuning:
         self.val_rows, self.val_features = validation(stage, options, features)
         self.task, self.schedule = recipe(stage, options, preset)
         self.lm = stage.model("lm", options.lm or (preset.bart if self.task.bart else preset.gpt2))
-        self.mapper_layers = preset.mapper_layers
+        self.mapper_layers, self.mapper_activation = preset.mapper_layers, preset.mapper_activation
         if features and pretrained:  # a mapper speaks from one CLIP to one LM
             must_match(options.mapper, "LM", pretrained.models["lm"], self.lm.noted)
             must_match(options.mapper, "CLIP", pretrained.models["clip"], features.record.models["clip"])
             must_fit(features, options.mapper)
         elif features:
-            stage.resolved(mapper_layers=self.mapper_layers)
+            stage.resolved(mapper_layers=self.mapper_layers, mapper_activation=self.mapper_activation)
         self.hardware = stage.hardware(options.device, options.precision)
 
     @property
