@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import metrics
+from mindseye.formats.rows import shuffled_partners
 from mindseye.formats.treebank import treebank
 from mindseye.models import sources
 from mindseye.networks import corpus_scores, scorers
@@ -240,3 +241,13 @@ def test_bertscore_is_rescaled_where_a_baseline_is_published(model, monkeypatch)
         assert stored("rescaled.json")[part]["bertscore"] == pytest.approx(
             2 * stored("plain.json")[part]["bertscore"] - 1
         )
+
+
+def test_the_floor_does_not_undo_the_shuffling_of_pictures():
+    """A writer that only describes the wrong picture that it was shown has nothing right, and so no floor."""
+    subjects = ["owl", "fox", "cat", "whale", "sheep"]
+    write_rows("rows.jsonl", [{"id": name, "text": name, "references": [name]} for name in subjects])
+    shown = [subjects[i] for i in shuffled_partners(subjects)]
+    write_rows("texts.jsonl", [{"id": name, "text": text} for name, text in zip(subjects, shown, strict=True)])
+    run("metrics texts.jsonl --rows rows.jsonl --only cider --out s.json")
+    assert stored("s.json")["scores"]["cider"] == stored("s.json")["floor"]["cider"] == 0

@@ -124,7 +124,10 @@ def shuffled_order(ids: list[str]) -> list[int]:
 
 
 def shuffled_partners(ids: list[str]) -> list[int]:
-    """For each row another row, each used once: the next one around a random circle."""
+    """For each row another row, each used once: the one before it around a random circle.
+
+    A metric's floor takes the one after. So a text is not scored there against the row whose picture it was shown.
+    """
     circle = shuffled_order(ids)
-    partner = dict(zip(circle, circle[1:] + circle[:1], strict=True))
+    partner = dict(zip(circle, circle[-1:] + circle[:-1], strict=True))
     return [partner[i] for i in range(len(ids))]
