@@ -31,7 +31,9 @@ def test_it_gives_what_the_recorded_array_does_and_a_misfit_gets_one_line(comman
     for name in ("recorded", "plain"):
         for command in commands:
             run(command.replace("X", name))
-    torch.testing.assert_close(*(torch.load(f"{name}/visual.pt")["state_dict"] for name in ("recorded", "plain")))
+    recorded, plain = (torch.load(f"{name}/visual.pt") for name in ("recorded", "plain"))
+    assert recorded.pop("sizes") == plain.pop("sizes")
+    torch.testing.assert_close(recorded, plain)
     assert lines("plain.jsonl") == lines("recorded.jsonl")
     assert np.array_equal(pictures("plain-drawn")["1"], pictures("recorded-drawn")["1"])
     run("generate rows.jsonl --model recorded --features plain.npy --out mixed.jsonl")
