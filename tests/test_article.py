@@ -7,9 +7,10 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 from mindseye.articles import choosing, matching
-from mindseye.articles.article import Article, read_source
-from mindseye.articles.page import Shown, article_page
-from mindseye.articles.plan import Place
+from mindseye.articles.article import Article, marker_line, read_source
+from mindseye.articles.layout import Layout
+from mindseye.articles.page import article_page
+from mindseye.articles.shelf import Shelf
 
 import numpy as np
 import pytest
@@ -66,6 +67,10 @@ def hard(name):
     return Article(read_source(HARD / "articles" / name), HARD / "articles" / name)
 
 
+def page_of(article):
+    return article_page(article, Shelf(Layout(article.path, None), article))
+
+
 def tags_of(page):
     tags, parser = [], HTMLParser()
     parser.handle_starttag = lambda name, attributes: tags.append((name, dict(attributes)))
@@ -87,9 +92,12 @@ def test_our_lines_show_and_taking_them_out_gives_back_the_source(blocks, end, f
     source = ("\n\n".join(blocks) + "\n" * final_newline).replace("\n", end)
     article = Article(source, path)
     pictures = [(passage, "![ours](x.png)") for passage in article.passages()]
-    illustrated = article.with_pictures(pictures, {})
-    assert Article(illustrated, path, {"x.png"}).with_pictures([], {}) == source
-    page = article_page(Article(illustrated, MD), [], [])
+    illustrated = article.with_lines(pictures)
+    assert re.sub(r"\r?\n(\r?\n|[ >]+)!\[ours\]\(x.png\)", "", illustrated) == source
+    planned = Article(article.with_lines([(passage, "<!-- picture -->") for passage, _ in pictures]), path)
+    drawn = planned.with_lines([(place, "![ours](x.png)") for place in planned.marked(planned.passages())])
+    assert drawn.split() == illustrated.split()
+    page = page_of(Article(illustrated, MD))
     assert page.count('src="x.png"') == len(pictures) and "SECRET" not in page + str(pictures)
 
 
@@ -128,7 +136,7 @@ def test_only_prose_is_a_passage(front):
 
 def test_code_and_prices_are_not_taken_for_comments_or_maths():
     source = "Write `<!--` or `%%` to begin one.\n\n```\n<!-- shown -->\n```\n\nIt costs $5, or $$ to the locals.\n\nThe end is here."
-    assert len(Article(source, MD).passages()) == 3 and "shown" in article_page(Article(source, MD), [], [])
+    assert len(Article(source, MD).passages()) == 3 and "shown" in page_of(Article(source, MD))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +144,7 @@ def test_code_and_prices_are_not_taken_for_comments_or_maths():
 )
 def test_private_text_reaches_neither_the_page_nor_a_prompt(name):
     article = hard(name)
-    page = article_page(article, [], [HARD / "articles"])
+    page = page_of(article)
     assert article.passages() and not re.search(
         "SECRET|landlord|check the date|fishing boat", page + str(article.passages())
     )
@@ -161,19 +169,17 @@ def test_the_passages_of_hard_articles(name, expected):
 @pytest.mark.parametrize("name", ["photo-html.md", "photo-hugo.md", "photo-obsidian.md"])
 def test_the_writers_own_picture_counts_in_any_notation(name):
     assert [passage.heading for passage in choosing.spread(hard(name).passages(), 1)] == ["Orchard"]
-    assert 'src="boat.jpg"' in article_page(hard(name), [], [])
+    assert 'src="boat.jpg"' in page_of(hard(name))
 
 
 def test_the_page_shows_every_kind_of_picture_and_all_of_a_deep_list():
-    assert len(embedded(article_page(hard("own-pictures/post.md"), [], [HARD / "articles/own-pictures"]))) == 5
-    assert "THE END" in article_page(hard("deep-list.md"), [], [])
+    assert len(embedded(page_of(hard("own-pictures/post.md")))) == 5
+    assert "THE END" in page_of(hard("deep-list.md"))
     Path("map.svg").write_text(
         '<svg xmlns="http://www.w3.org/2000/svg" xmlns:i="i" i:file="SECRET"><metadata>SECRET</metadata><g/></svg>'
     )
     inline = base64.b64encode((HARD / "articles/house.jpg").read_bytes()).decode()
-    contents = embedded(
-        article_page(Article(f'![](map.svg) <img src="data:image/jpeg;base64,{inline}">', MD), [], [Path()])
-    )
+    contents = embedded(page_of(Article(f'![](map.svg) <img src="data:image/jpeg;base64,{inline}">', MD)))
     assert len(contents) == 2 and not any(b"SECRET" in content for content in contents)
 
 
@@ -205,20 +211,36 @@ def test_something_to_show_beats_a_long_argument():
 
 
 def test_a_subject_is_not_drawn_twice():
-    shown = choosing.subject("Down the hole: white rabbit with a watch")
-    assert choosing.freshest_first(["rabbits in a field", "key on a table"], shown)[0] == "key on a table"
+    others = ["Down the hole: white rabbit with a watch"]
+    assert choosing.freshest(["rabbits in a field", "key on a table"], others) == "key on a table"
 
 
-def test_a_reworded_passage_and_the_second_of_two_twins_are_found_again():
-    passages = Article(
-        f"Something new is here.\n\n{PROSE}\n\n{PROSE}\n\nA red kite flew high over the old town.", MD
-    ).passages()
-    places = {
-        "twin": Place(PROSE, 1),
-        "kite": Place("A red kite flew over the town."),
-        "gone": Place("Nothing like it."),
-    }
-    assert {id: passage.line for id, passage in choosing.recognise(places, passages).items()} == {"twin": 4, "kite": 6}
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("Text.\n<!-- picture -->\n---", "Text.\n\nP\n\n---"),
+        ("One <!-- picture --> and\ntwo. <!-- picture -->\n", "One  and\ntwo. \n\nP\n\nP\n"),
+        ("Text.\r\n\r\n<!-- picture: a\r\nkite -->\r\n", "Text.\r\n\r\nP\r\n"),
+        ("| a |\n|-|\n| <!-- picture: a --> |\n| b |", "| a |\n|-|\n|  |\n| b |\n\nP"),
+        ("1. Text.\n\n    %% picture: a %%\n2. More.", "1. Text.\n\n    P\n2. More."),
+        ("> Text.\n> {/* picture: a */}", "> Text.\n> P"),
+        (code := "Text `<!-- picture -->` here.\n\n    <!-- picture -->\n\n```\n<!-- picture -->\n```", code),
+    ],
+)
+def test_a_picture_takes_its_markers_place(source, expected):
+    article = Article(source, MD)
+    assert article.with_lines([(place, "P") for place in article.marked(article.passages())]) == expected
+
+
+@pytest.mark.parametrize("path", [MD, Path("a.mdx")])
+def test_no_words_can_end_their_marker(path):
+    article = Article(marker_line("a ---> b **/} {{ c }}", path), path)
+    assert len(article.markers) == 1 and not "".join(article.body).strip() and "{{" not in article.source
+
+
+def test_stray_brackets_are_text_and_links_are_links():
+    article = Article("![[[[ ^[ [a [b [c]] d](e.md) and [^1]\n\n[^1]: A note.", MD)
+    assert article.tokens[1].children[0].content == "![[[[ ^[ " and page_of(article).count("<a ") == 3
 
 
 def test_the_order_taken_settles_what_clip_cannot():
@@ -235,12 +257,11 @@ def test_nothing_in_an_article_can_run_or_leak():
         "# <script>x()</script>\n\n<script>x()</script>\n\nText <img src=x onerror=x()> [a](javascript:x()) "
         '<a href="data:text/html,x">b</a> [fine](other.md)\n\n<figure><img src="inside.png"></figure>\n\n![](../outside.png)'
     )
-    tags = tags_of(article_page(Article(source, MD), [Shown(4, '"><script>', Path("outside.png"))], [Path("site")]))
+    tags = tags_of(page_of(Article(source, Path("site/a.md"))))
     assert {name for name, _ in tags} == {"html", "meta", "title", "style", "h1", "p", "a", "img", "figure"}
     assert [found["href"] for _, found in tags if "href" in found] == ["other.md"] and "onerror" not in str(tags)
     assert [found["src"][:14] for name, found in tags if name == "img"] == [
         "x",
-        "data:image/png",
         "data:image/png",
         "../outside.png",
     ]

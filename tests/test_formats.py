@@ -47,6 +47,8 @@ def test_texts_and_scores():
 
 
 def test_a_writers_edited_prompt(model):
+    run("illustrate article.md")
+    assert "<!-- picture: a windmill -->" in Path("article.illustrated.md").read_text()
     run(f"illustrate article.md --models pocket --method truncate --renderer {model('sd')} --steps 2")
     assert "![a windmill]" in Path("article.illustrated.md").read_text()
     assert Path("article.pictures/7e7d14197a8b19ec.png").exists()

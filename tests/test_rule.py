@@ -40,7 +40,7 @@ WORKERS = set(STAGES) - {
         ("mindseye/stage/drawing.py", {"render", "wit_images"}),
         ("mindseye/networks/ofa.py", {"render", "wit_images"}),  # imported inside a function
         ("mindseye/formats/rows.py", WORKERS),
-        ("mindseye/articles/draft.py", set()),
+        ("mindseye/articles/shelf.py", set()),
     ],
 )
 def test_which_edit_redoes_which_stage(file, redone):

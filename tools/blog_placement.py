@@ -13,7 +13,6 @@ import re
 import tempfile
 from pathlib import Path
 
-from mindseye.formats.rows import read_objects
 from mindseye.stage.cli import run_script
 
 import numpy as np
@@ -22,18 +21,19 @@ import tyro
 
 def place(before: str) -> int:
     """A paragraph has 8 words or more, and is no heading."""
-    paragraphs = re.split(r"\n\s*\n", re.sub(r"(?m)^[ >]*!\[.*\]\(article\.pictures/.*\)$", "", before))
+    paragraphs = re.split(r"\n\s*\n", re.sub(r"(?m)^[ >]*<!-- picture: .* -->$", "", before))
     return sum(len(text.split()) >= 8 and not text.strip().startswith("#") for text in paragraphs)
 
 
 def errors(post: Path, out: Path) -> list[int]:
     truth, lines = json.loads((post / "truth.json").read_bytes()), (post / "article.md").read_text("utf-8").split("\n")
-    flags = [f"--photos={post / 'photos'}", f"--pictures={len(truth)}", f"--out={out}"]
+    flags = [f"--photos={post / 'photos'}", f"--pictures={len(truth)}", f"--out={out}", "--no-draw"]
     with contextlib.redirect_stdout(io.StringIO()):
         run_script("illustrate", [str(post / "article.md"), *flags])
     copy = (out / "article.illustrated.md").read_text("utf-8")
-    index = [entry for _, entry in read_objects(out / "article.pictures/index.jsonl")]
-    ours = {entry["prompt"]: place(copy[: copy.rindex("\n", 0, copy.index(entry["file"]))]) for entry in index}
+    ours = {
+        marker[1]: place(copy[: marker.start()]) for marker in re.finditer(r"(?m)^[ >]*<!-- picture: (.*) -->", copy)
+    }
     return [abs(ours.get(one["file"], 1000) - place("\n".join(lines[: one["line"] + 1]))) for one in truth]
 
 

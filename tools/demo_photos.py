@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mindseye.console import Refusal
 from mindseye.models import sources
+from mindseye.models.presets import LAPTOP
 from mindseye.stage.cli import run_script
 
 ARTICLE = Path(__file__).parent.parent / "examples" / "museum.md"  # it credits the photographs
@@ -19,9 +20,10 @@ SAMPLES += ["hubble_deep_field.jpg", "retina.jpg", "rocket.jpg"]
 
 def main(out: Path) -> None:
     try:
-        sources.find_clip("ViT-B-32")
+        sources.find_clip(LAPTOP.clip)
+        sources.find(LAPTOP.alt_text, "--captioner")
     except Refusal as refusal:
-        return print(f"The page with photographs is left out, since OpenAI's CLIP cannot be had here. {refusal}")
+        return print(f"The page with photographs is left out, since a model cannot be had here. {refusal}")
     (photos := out / "photos").mkdir(parents=True, exist_ok=True)
     for name in SAMPLES:
         shutil.copyfile(str(distribution("scikit-image").locate_file(f"skimage/data/{name}")), photos / name)

@@ -4,17 +4,16 @@ import re
 import shlex
 import unicodedata
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote
 
-from mindseye.articles.masking import Scanner
-from mindseye.console import Refusal, say
+from mindseye.articles.masking import ENDINGS, Marker, Scanner
+from mindseye.articles.sites import setting
+from mindseye.console import Refusal
 from mindseye.formats.text import read_text
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
@@ -36,7 +35,11 @@ SENTENCE_END = re.compile(r"[.!?:…。][\"'”’)\]*_]{0,4}$")
 HTML_PICTURE = re.compile(r"<(?:img|figure|picture|video|svg)\b", re.I)
 BOOK_STARTS = re.compile(r"\*+ ?START OF (?:THE|THIS) PROJECT GUTENBERG", re.I)
 BOOK_ENDS = re.compile(r"(?:\*+ ?)?END OF (?:THE |THIS )?PROJECT GUTENBERG", re.I)
-PICTURE_LINE = re.compile(r"(?P<indent>[ \t>]*)!\[(?P<alt>(?:\\.|[^\\\]])*)\]\((?P<address>[^\n]+?)\)[ \t]*")
+BRACKETS = re.compile(r"[!^]?\[(?P<closed>(?:[^][]++|\[(?:[^][]++|\[[^][]*+\])*+\])*+\])?")  # up to three deep
+FILE_NAME = re.compile(
+    rf"\.({ENDINGS})\b|\w\.[a-z]\w\w\w?$|^\S{{0,99}}(_|[a-z]-?\d\d\d)\S*$", re.I
+)  # even a mistyped one
+NESTING = re.compile(r"(?:[ \t>]|[-+*](?=\s)|\d+[.)](?=\s))*")  # the marks of lists and quotations
 
 
 @dataclass(frozen=True)
@@ -44,32 +47,36 @@ class Passage:
     text: str
     heading: str
     line: int  # the source's line that it ends on, from 0
-    indent: str  # inside a list or a quotation, what a line that continues it begins with
-    position: int  # words of prose before it
-    plain: float  # the share of it that is neither code, links nor numbers
-    pictured: bool = False  # the writer's own picture is next to it
-    marker: str | None = None  # for a place that the writer marked: the words there, if any
-    twin: int = 0  # how many earlier passages have the same key
+    indent: str = ""  # inside a list or a quotation, what a line that continues it begins with
+    position: int = 0  # words of prose before it
+    plain: float = 1  # the share of it that is neither code, links nor numbers
+    pictured: bool = False  # a picture is next to it
+    marker: Marker | None = None
 
     @property
-    def key(self) -> str:
-        """What it is known by from one run to the next."""
-        return self.text if self.marker is None else f"[picture: {self.marker}] {self.text}"
+    def wish(self) -> str:
+        return self.marker.words if self.marker else ""
+
+    @property
+    def names_a_file(self) -> bool:
+        return bool(FILE_NAME.search(self.wish))
 
 
-@dataclass(frozen=True)
-class OurLine:
-    """A picture line that an earlier run wrote, and that is in the article itself now."""
-
-    line: int
-    indent: str
-    alt: str
-    file: str
+def stray_bracket(state: StateInline, silent: bool) -> bool:
+    """It is text. The parser would look for its partner again from every later one."""
+    found = BRACKETS.match(state.src, state.pos)
+    if not found or found["closed"]:
+        return False
+    if not silent:
+        state.push("text", "", 0).content = found.group()
+    state.pos = found.end()
+    return True
 
 
 def parser(plain_text: bool) -> MarkdownIt:
     markdown = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING}).enable(["table", "strikethrough"])
     markdown.use(footnote_plugin).use(dollarmath_plugin, allow_space=False, allow_digits=False).disable("math_block")
+    markdown.inline.ruler.before("link", "stray_bracket", stray_bracket)
     # In plain text an indent begins a paragraph, and "<" is only a character.
     return markdown.disable(["code", "html_block", "html_inline", "math_inline"]) if plain_text else markdown
 
@@ -85,6 +92,20 @@ def words(inline: Token, with_code: bool = True) -> str:
     return " ".join(unicodedata.normalize("NFC", "".join(pieces)).split())
 
 
+def inert(text: str) -> str:
+    """Words that end no comment. No escape keeps braces from Liquid, or %% from Obsidian."""
+    plain = re.sub(r"%(?=%)|-(?=-*-!?>)|\*+(?=/)", "", text.replace("{", "(").replace("}", ")"))
+    return " ".join(plain.split())
+
+
+def picture_line(alt: str, address: str) -> str:
+    return "![" + re.sub(r"([][\\<>*_`&~|$^])", r"\\\1", inert(alt)) + f"]({address})"
+
+
+def marker_line(words: str, path: Path) -> str:
+    return ("{{/* picture: {} */}}" if path.suffix.lower() == ".mdx" else "<!-- picture: {} -->").format(inert(words))
+
+
 def read_source(path: Path) -> str:
     path.stat()
     suffix, name, converted = path.suffix.lower(), shlex.quote(str(path)), shlex.quote(str(path.with_suffix(".md")))
@@ -96,23 +117,17 @@ def read_source(path: Path) -> str:
 
 
 class Article:
-    def __init__(self, source: str, path: Path, our_files: Collection[str] = ()) -> None:
-        """Lines that show one of `our_files` are ours to replace, and are not read as part of the article."""
-        self.path, plain_text = path, path.suffix.lower() in PLAIN
+    def __init__(self, source: str, path: Path) -> None:
+        self.source, self.path, plain_text = source, path, path.suffix.lower() in PLAIN
         self.lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", source)  # with their ends
-        bare = [line.rstrip("\r\n") for line in self.lines]
-        self.ours: list[OurLine] = []
-        for i, line in enumerate(bare if our_files else []):
-            found = PICTURE_LINE.fullmatch(line)
-            if found and (file := unquote(found["address"]).rpartition("/")[2]) in our_files:
-                self.ours.append(OurLine(i, found["indent"], re.sub(r"\\(\W|_)", r"\1", found["alt"]), file))
-                bare[i] = found["indent"]
-        self.text = re.sub(r"(?m)^(#+)\xa0", r"\1 ", "\n".join(bare))  # a no-break space would unmake a heading
+        bare = "\n".join(line.rstrip("\r\n") for line in self.lines)
+        self.text = re.sub(r"(?m)^(#+)\xa0", r"\1 ", bare)  # a no-break space would unmake a heading
 
         masked = Scanner(self.text).scan()
-        if masked.unclosed is not None:
-            say(f"{path}, line {masked.unclosed + 1}: a comment opens here and never closes, so the rest is left out")
         self.markdown, self.markers = parser(plain_text), masked.markers
+        self.front_matter, self.unclosed = masked.front_matter, masked.unclosed
+        cuts = [0, *masked.comments, len(self.text)]
+        self.uncommented = " ".join(self.text[start:end] for start, end in zip(cuts[::2], cuts[1::2], strict=True))
         # `body` is what is parsed and shown. `origin` has the source's line number for each of its lines.
         self.body, self.origin = masked.lines, masked.origin
         if plain_text:
@@ -125,12 +140,7 @@ class Article:
             )
 
         self.titled = len(self.tokens) > 0 and self.tokens[0].tag == "h1"
-        declared = re.search(
-            r"""(?im)^ {0,2}"?title"? *[:=] *(?:"([^"\n]+)"|'([^'\n]+)'|([^#\n|>]+))""", masked.front_matter
-        )
-        self.own_title = (
-            words(self.tokens[1]) if self.titled else "".join(declared.groups("")).strip() if declared else ""
-        )
+        self.own_title = words(self.tokens[1]) if self.titled else setting(self.front_matter, "title")
         self.title = self.own_title or re.sub(r"[-_]+", " ", path.stem)
 
     def read_as_plain_text(self) -> None:
@@ -176,61 +186,55 @@ class Article:
             cited = MAYBE_REFERENCES.fullmatch(heading) and (token.level or CITATION.search(inline.content))
             listed = cited or re.match(r"\[\d+\]", text) or any(REFERENCES.fullmatch(h) for _, h in headings)
             if text and not listed and (plain := prose_share(inline, text, nested=token.level > 0)):
-                marks = re.match(r"(?:[ \t>]|[-+*](?=\s)|\d+[.)](?=\s))*", self.body[token.map[0]])
+                marks = NESTING.match(self.body[token.map[0]])
                 indent = re.sub(r"[^\t>]", " ", marks.group()) if marks and token.level else ""
                 line, heading = self.origin[token.map[1] - 1], "" if heading == self.title else heading
                 shown = " ".join(text.split()[:MAX_WORDS])[: 20 * MAX_WORDS]
                 found.append(Passage(shown, heading, line, indent, position, plain, has_picture or after_picture))
                 position += len(text.split())
             after_picture = has_picture
-        return numbered(found)
+        return found
 
     def marked(self, passages: list[Passage]) -> list[Passage]:
         """The places that the writer marked. Each is about the passage that it is in or follows, else the first."""
-        blocks = [
-            token.map for token in self.tokens if token.map and token.type in ("inline", "table_open", "html_block")
-        ]
-        spans = sorted((self.origin[start], self.origin[end - 1]) for start, end in blocks)
-        ends, found = [passage.line for passage in passages], []
+        blocks = [(token.map, token.type) for token in self.tokens if token.map and not token.level]
+        starts, ends, found = [self.origin[span[0]] for span, _ in blocks], [one.line for one in passages], []
         for marker in self.markers:
-            around = spans[: bisect_right(spans, (marker.line, len(self.lines)))][-1:]
-            line = max([marker.line, *(end for _, end in around)])  # a picture does not break into a paragraph
-            about = passages[max(0, bisect_right(ends, line) - 1)] if passages else Passage("", "", 0, "", 0, 1)
-            indent = about.indent if about.line == line else re.split(r"[^ \t>]", self.lines[line])[0]
+            line, marks = marker.end[0], NESTING.match(self.lines[marker.start[0]])
+            (_, end), kind = blocks[i - 1] if (i := bisect_right(starts, line)) else ([0, 1], "")
+            indent = re.sub(r"[^\t>]", " ", marks.group() if marks else "")
+            if not kind.endswith("list_open") and ">" not in indent:
+                if len(indent.expandtabs(4)) >= 4 and self.path.suffix.lower() not in (*PLAIN, ".mdx"):
+                    continue  # in an indented block of code
+                indent = ""
+            if not indent and not self.is_alone(marker):  # a picture does not break into a paragraph or a table
+                line = max(line, self.origin[end - 1])
+            about = passages[max(0, bisect_right(ends, line) - 1)] if passages else Passage("", "", 0)
             if about.text or marker.words:
-                found.append(replace(about, line=line, indent=indent, marker=marker.words))
-        return numbered(found)
+                found.append(replace(about, line=line, indent=indent, marker=marker))
+        return found
 
-    def with_pictures(self, added: list[tuple[Passage, str]], replaced: dict[OurLine, str]) -> str:
-        """The source, with each added line after its passage. Lines of ours that are not `replaced` are taken out."""
-        lines = list(self.lines)
-        usual_end = lines[0][len(lines[0].rstrip("\r\n")) :] or "\n"
-        after = defaultdict(list)
-        for passage, picture in added:
-            after[passage.line].append((passage.indent, picture))
-        for i, pictures in after.items():
-            text = lines[i].rstrip("\r\n")
-            end = lines[i][len(text) :] or usual_end
-            # A blank line makes the picture a paragraph of its own. In a list it would space out every item.
-            new = "".join(end + (indent or end) + picture for indent, picture in pictures)
-            lines[i] = text + new + lines[i][len(text) :]
-        for ours in self.ours:
-            i = ours.line
-            end = lines[i][len(lines[i].rstrip("\r\n")) :]
-            lines[i] = ours.indent + replaced[ours] + end if ours in replaced else ""
-            next_is_blank = not "".join(self.lines[i + 1 : i + 2]).strip()
-            if ours not in replaced and i and not ours.indent and not self.lines[i - 1].strip() and next_is_blank:
-                lines[i - 1] = ""
-        text = "".join(lines)
-        return text if self.lines[-1].endswith(("\r", "\n")) else text.rstrip("\r\n")
+    def is_alone(self, marker: Marker) -> bool:
+        (first, left), (last, right) = marker.start, marker.end
+        return bool(NESTING.fullmatch(self.lines[first][:left])) and not self.lines[last][right:].strip()
 
-
-def numbered(passages: list[Passage]) -> list[Passage]:
-    seen, found = Counter[str](), []
-    for passage in passages:
-        found.append(replace(passage, twin=seen[passage.key]))
-        seen[passage.key] += 1
-    return found
+    def with_lines(self, added: list[tuple[Passage, str]]) -> str:
+        """The source, with each line in its marker's place or after its passage. An empty one only ends a marker."""
+        lines, end = list(self.lines), self.lines[0][len(self.lines[0].rstrip("\r\n")) :] or "\n"
+        # A blank line makes the picture a paragraph of its own. In a list it would space out every item.
+        for place, new in added:
+            if new and not (place.marker and self.is_alone(place.marker)):
+                text = lines[place.line].rstrip("\r\n")
+                lines[place.line] = text + end + (place.indent or end) + new + lines[place.line][len(text) :]
+        marked = [(place.marker, place.indent, new) for place, new in added if place.marker]
+        for marker, indent, new in sorted(marked, reverse=True):  # from the end, so that the columns hold good
+            (first, left), (last, right) = marker.start, marker.end
+            if new and not indent:
+                new = end + new if first and self.lines[first - 1].strip() else new
+                new = new + end if "".join(self.lines[last + 1 : last + 2]).strip() else new
+            joined = lines[first][:left] + (new if self.is_alone(marker) else "") + lines[last][right:]
+            lines[first : last + 1] = [joined, *[""] * (last - first)]
+        return "".join(lines)
 
 
 def prose_share(inline: Token, text: str, nested: bool) -> float:

@@ -6,7 +6,7 @@ so that it is never a passage or a heading. Each line of the result knows the li
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from mindseye.formats.pictures import SUFFIXES
@@ -64,21 +64,13 @@ PICTURE_FILE = re.compile(
 FENCE = "~" * 12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Marker:
     """<!-- picture --> or <!-- picture: words -->."""
 
-    line: int  # of the source, on which it ends
+    start: tuple[int, int]  # the source's line and column
+    end: tuple[int, int]
     words: str
-
-
-@dataclass
-class Masked:
-    front_matter: str = ""
-    lines: list[str] = field(default_factory=list)
-    origin: list[int] = field(default_factory=list)
-    markers: list[Marker] = field(default_factory=list)
-    unclosed: int | None = None  # the line of a comment that hides all the rest
 
 
 def closers(text: str) -> dict[int, int]:
@@ -102,8 +94,11 @@ class Scanner:
     def __init__(self, text: str, inside_block: bool = False) -> None:
         self.text, self.inside_block = text, inside_block
         self.ends, self.never = closers(text), set[str]()
-        self.masked, self.at, self.line = Masked(), 0, 0
+        self.at, self.line, self.front_matter = 0, 0, ""
+        self.lines, self.origin, self.markers = list[str](), list[int](), list[Marker]()
         self.pieces: list[str] = []  # of the line in the making
+        self.comments: list[int] = []  # where each starts and ends
+        self.unclosed: int | None = None  # the line of a comment that hides all the rest
 
     def keep(self, end: int) -> None:
         *ended, rest = self.text[self.at : end].split("\n")
@@ -115,8 +110,8 @@ class Scanner:
     def end_line(self, last_piece: str) -> None:
         # A replacement may hold line breaks of its own. A picture must not come between those.
         lines = ("".join(self.pieces) + last_piece).split("\n")
-        self.masked.lines += lines
-        self.masked.origin += [self.line] * len(lines)
+        self.lines += lines
+        self.origin += [self.line] * len(lines)
         self.pieces, self.line = [], self.line + 1
 
     def replace(self, end: int, replacement: str = "") -> None:
@@ -145,10 +140,13 @@ class Scanner:
         if in_code or (not closer and (self.inside_block or opener not in ("<!--", "%%"))):
             return self.keep(token.end())
         if not closer:
-            self.masked.unclosed = self.line
+            self.unclosed = self.line
+        first = self.line
         self.replace(closer.end() if closer else len(self.text))
+        self.comments += [token.start(), self.at]
         if marker := MARKER.fullmatch(inside):
-            self.masked.markers.append(Marker(self.line, " ".join((marker[1] or "").split())))
+            left, right = (at - self.text.rfind("\n", 0, at) - 1 for at in self.comments[-2:])
+            self.markers.append(Marker((first, left), (self.line, right), " ".join((marker[1] or "").split())))
 
     def opaque(self, end: int, is_inline: bool) -> None:
         before, source = self.before(), self.text[self.at : end]
@@ -191,10 +189,10 @@ class Scanner:
         else:  # a price
             self.keep(token.end())
 
-    def scan(self) -> Masked:
+    def scan(self) -> "Scanner":
         text = self.text
         if not self.inside_block and (front := FRONT_MATTER.match(text)):
-            self.masked.front_matter = front.group()
+            self.front_matter = front.group()
             self.replace(front.end())
         while token := TOKEN.search(text, self.at):
             self.keep(token.start())
@@ -225,4 +223,4 @@ class Scanner:
                 self.tag(token)
         self.keep(len(text))
         self.end_line("")
-        return self.masked
+        return self

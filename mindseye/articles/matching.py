@@ -1,7 +1,5 @@
 """Which photographs go into an article, and where. It is retrieve.py's idea, with both sides still to be chosen."""
 
-from dataclasses import dataclass
-
 from mindseye.articles.article import Passage
 from mindseye.formats.sentences import sentences
 from mindseye.networks.clip import MOST_SENTENCES, Clip
@@ -14,30 +12,19 @@ OUT_OF_ORDER = 0.02  # the chance that a photograph does not follow the one take
 CROWDED = 0.04  # in cosine: what a passage loses for each photograph that it has
 
 
-@dataclass(frozen=True)
-class Fit:
-    merit: np.ndarray  # (photographs, passages)
-    sentences: list[list[str]]  # of each passage
-    nearest: np.ndarray  # (photographs, passages): which of those is nearest to the photograph
-
-    def sentence(self, photo: int, passage: int) -> str:
-        return self.sentences[passage][self.nearest[photo, passage]]
-
-
-def fit(clip: Clip, photos: Photos, passages: list[Passage]) -> Fit:
-    """A photograph may show what a paragraph is about, or one thing that it mentions. Both count alike."""
-    texts = [passage.marker or passage.text for passage in passages]
+def fit(clip: Clip, photos: Photos, passages: list[Passage]) -> np.ndarray:
+    """(photographs, passages). What a paragraph is about counts as much as one thing that it mentions."""
+    texts = [passage.wish or passage.text for passage in passages]
     parts = [(sentences(text) or [text])[:MOST_SENTENCES] for text in texts]
     whole = photos.vectors @ clip.texts(texts).numpy().T
     by_sentence = photos.vectors @ clip.texts([sentence for own in parts for sentence in own]).numpy().T
     by_passage = np.split(by_sentence, np.cumsum([len(own) for own in parts])[:-1], axis=1)
     merit = (whole + np.stack([own.max(1) for own in by_passage], axis=1)) / 2
-    merit -= 0.75 * merit.mean(0)  # some paragraphs are near to every photograph
-    return Fit(merit, parts, np.stack([own.argmax(1) for own in by_passage], axis=1))
+    return merit - 0.75 * merit.mean(0)  # some paragraphs are near to every photograph
 
 
 def select(
-    merit: np.ndarray, photos: Photos, count: int, used: list[int], crowd: np.ndarray, must: bool = True
+    merit: np.ndarray, photos: Photos, count: int, used: set[int], crowd: np.ndarray, must: bool = True
 ) -> list[int]:
     """One at a time, the photograph that fits any passage best. `crowd` counts the pictures that each passage has.
 

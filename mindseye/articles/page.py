@@ -1,40 +1,40 @@
 """The article as one self-contained page. A sanitiser decides what HTML stays, and a picture brings only its pixels."""
 
-import base64
 import io
-from collections import deque
-from dataclasses import dataclass
-from html import escape
+import mimetypes
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote
+from urllib.request import urlopen
 from xml.etree import ElementTree
 
 from mindseye import pages
 from mindseye.articles.article import Article
-from mindseye.formats.pictures import Unreadable, reduced
+from mindseye.articles.shelf import Shelf, stems_in
+from mindseye.formats.files import cache_folder, file_digest, write_text
+from mindseye.formats.pictures import Unreadable, opened, reduced
 
 import nh3
-from markdown_it.token import Token
 
 LONGEST = 1600  # pixels
 MAX_EMBEDDED_BYTES = 100_000_000
 SVG, XLINK = "{http://www.w3.org/2000/svg}", "{http://www.w3.org/1999/xlink}"
 
 
-@dataclass(frozen=True)
-class Shown:
-    line: int  # of the source, which it follows
-    alt: str
-    file: Path
+def for_the_web(file: Path | io.BytesIO) -> tuple[bytes, str]:
+    """Upright, at most LONGEST pixels, and nothing but pixels. Returns the content and its suffix."""
+    picture = reduced(file, LONGEST, transparent=True)
+    with opened(file) as stored:
+        is_drawing = picture.mode == "RGBA" or stored.format in ("PNG", "GIF")
+    picture.save(content := io.BytesIO(), "PNG" if is_drawing else "JPEG", quality=88)
+    return content.getvalue(), ".png" if is_drawing else ".jpg"
 
 
 def pixels_only(content: bytes) -> str | None:
-    try:
-        picture = reduced(io.BytesIO(content), LONGEST, transparent=True)
-    except Unreadable:
-        return None
-    is_drawing = picture.mode == "RGBA" or content.startswith((b"\x89PNG", b"GIF"))
-    return pages.embedded(picture, "PNG" if is_drawing else "JPEG")
+    with suppress(Unreadable):
+        content, suffix = for_the_web(io.BytesIO(content))
+        return pages.data_uri(content, mimetypes.types_map[suffix])
+    return None
 
 
 def drawing_only(content: bytes) -> str | None:
@@ -55,67 +55,44 @@ def drawing_only(content: bytes) -> str | None:
 
 
 def decoded(address: str) -> bytes:
-    """What a data: address holds."""
-    kind, _, content = address.partition(",")
-    try:
-        return base64.b64decode(unquote(content)) if kind.endswith("base64") else unquote_to_bytes(content)
-    except ValueError:
-        return b""
+    """What a data: address holds. No other kind is opened."""
+    with suppress(ValueError):
+        return urlopen(address).read() if address.lower().startswith("data:") else b""
+    return b""
 
 
-def embedded(address: str, folders: list[Path]) -> str | None:
-    """A picture in or below one of `folders` goes into the page. Any other address stays, so no other file can leak."""
+def embedded(address: str, shelf: Shelf) -> str | None:
+    """A picture of the article's site, vault or folder goes into the page. No other file can leak."""
     if address.strip().lower().startswith("data:"):
         return pixels_only(decoded(address)) or drawing_only(decoded(address))
-    try:
-        url = urlsplit(address)
-        for folder in [] if url.scheme or url.netloc else folders:
-            path = (folder / unquote(url.path).lstrip("/")).resolve()
-            if path.is_relative_to(folder.resolve()) and path.is_file() and path.stat().st_size < MAX_EMBEDDED_BYTES:
-                content = path.read_bytes()
-                return pixels_only(content) or drawing_only(content) or address
-    except (OSError, ValueError):
-        pass
+    with suppress(OSError, ValueError):
+        if (file := shelf.find(unquote(address))) and file.stat().st_size < MAX_EMBEDDED_BYTES:
+            return pixels_only(content := file.read_bytes()) or drawing_only(content) or address
     return address
 
 
-def article_page(article: Article, pictures: list[Shown], folders: list[Path]) -> str:
-    """The writer's own pictures are looked for in `folders`."""
-    files = {f"placed-picture-{i}": picture.file for i, picture in enumerate(pictures)}
-    waiting = deque(sorted(zip(files, pictures, strict=True), key=lambda pair: pair[1].line))
-    tokens: list[Token] = []
+def thumbnail(file: Path) -> str:
+    """Each is made once, since a folder may hold thousands."""
+    if not (note := cache_folder() / "thumbnails" / file_digest(file)).exists():
+        write_text(note, pages.thumbnail(file) or "")
+    return note.read_text()
 
-    def show_up_to(line: float) -> None:
-        while waiting and waiting[0][1].line <= line:
-            name, picture = waiting.popleft()
-            tag = f'<img class="placed" src="{name}" alt="{escape(picture.alt)}" title="{escape(picture.alt)}">\n'
-            tokens.append(Token("html_block", "", 0, content=tag))
 
-    paragraph_ends = 0
-    for token in article.tokens:
-        if token.type == "footnote_block_open":
-            show_up_to(float("inf"))
-        if token.map and token.level == 0:
-            show_up_to(article.origin[token.map[0]] - 1)
-        if token.map and token.type == "paragraph_open":
-            paragraph_ends = article.origin[token.map[1] - 1]
-        tokens.append(token)
-        if token.type == "paragraph_close":
-            show_up_to(paragraph_ends + (token.level > 0))
-    show_up_to(float("inf"))
-
+def article_page(article: Article, shelf: Shelf, unused: dict[str, Path] | None = None) -> str:
     def checked(tag: str, attribute: str, value: str) -> str | None:
         if (tag, attribute) == ("img", "src"):
-            return pixels_only(files[value].read_bytes()) if value in files else embedded(value, folders)
+            return embedded(value, shelf)
         return None if attribute in ("href", "cite") and "data:" in "".join(value.lower().split())[:20] else value
 
-    attributes = nh3.ALLOWED_ATTRIBUTES | {"*": {"id", "title"}}
+    for image in [child for token in article.tokens for child in token.children or [] if child.type == "image"]:
+        if stems_in(str(image.attrs["src"])):
+            image.attrs |= {"class": "placed", "title": image.content}
     sanitised = nh3.clean(
-        article.markdown.renderer.render(tokens, article.markdown.options, article.env),  # type: ignore[attr-defined]
-        attributes=attributes,
+        article.markdown.renderer.render(article.tokens, article.markdown.options, article.env),  # type: ignore[attr-defined]
+        attributes=nh3.ALLOWED_ATTRIBUTES | {"*": {"id", "title"}},
         attribute_filter=checked,
         allowed_classes={"img": {"placed"}},
         url_schemes=nh3.ALLOWED_URL_SCHEMES | {"data"},
     )
-    heading = "" if article.titled else article.own_title
-    return pages.page("article.html", title=article.title, heading=heading, sanitised=sanitised)
+    spare = {name: thumbnail(file) for name, file in (unused or {}).items()}
+    return pages.page("article.html", title=article.title, article=article, sanitised=sanitised, spare=spare)

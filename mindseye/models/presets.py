@@ -22,6 +22,7 @@ class Preset:
     gpt2: str
     bart: str
     captioner: str
+    alt_text: str  # describes a writer's photographs
     caption_bertscore: str
     text_bertscore: str
     sbert: str

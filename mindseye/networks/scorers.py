@@ -73,7 +73,8 @@ LEAD_IN = re.compile(
 class Captioner:
     """pictures -> a caption each. BLIP and BLIP-2 caption unasked. A chat model, such as SmolVLM, must be asked."""
 
-    def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
+    def __init__(self, source: Source | str, device: torch.device = CPU.device, opening: str = "") -> None:
+        """A chat model's answer is begun for it with `opening`."""
         source = sources.find(source, "--captioner")
         self.processor = load.processor(source)
         self.model = load.pretrained(source, "AutoModelForImageTextToText", device)
@@ -81,7 +82,7 @@ class Captioner:
         if getattr(self.processor, "chat_template", None):
             content = [{"type": "image"}, {"type": "text", "text": "Describe this image in one short sentence."}]
             messages = [{"role": "user", "content": content}]
-            self.question = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+            self.question = self.processor.apply_chat_template(messages, add_generation_prompt=True) + opening
             self.processor.image_processor.do_image_splitting = False  # else each picture is read as 17 tiles
 
     @torch.no_grad()

@@ -1,0 +1,56 @@
+"""A photograph's alt text: the caption that its owner stored in it, else a captioning model's sentence."""
+
+import html
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mindseye.console import batches, say
+from mindseye.formats.files import cache_folder, digest, file_digest
+from mindseye.formats.pictures import Unreadable, opened, reduced
+from mindseye.formats.store import Store
+from mindseye.formats.text import AS_WINDOWS
+from mindseye.models.presets import PRESETS
+
+from PIL import ExifTags, IptcImagePlugin
+
+OPENING = " A photograph of"  # left to itself, the model lists "trees, grass and the sky", or invents what signs say
+XMP = rb"<\w+:(?:AltTextAccessibility|description)\b[^>]*>\s*<rdf:Alt\b[^>]*>\s*<rdf:li\b[^>]*>([^<]*)"
+BOILERPLATE = re.compile(  # of cameras and apps, such as OLYMPUS DIGITAL CAMERA, DCIM\100GOPRO, IMG_0042 and cof
+    r"""(?ix) digital\ ?(still\ ?)?camera | camera\ pictures | \bDSC\b | DCIM | ^<.*>$ | ^VLUU | Maker: | ^LEAD\ Tech
+    | ^(created|processed|made|edited|shot)\ (with|by|on)\b | ^my\ beautiful\ picture | \.jpe?g$
+    | ^(default|untitled|screenshot|picture|image|\W*)$ | ^[!-~]{0,99}[_0-9][!-~]*$ | ^(?-i:[a-z]+)$"""
+)
+
+
+def embedded_caption(path: Path) -> str:
+    """From XMP, IPTC or EXIF, in that order."""
+    found: list[Any] = []
+    with suppress(Unreadable), opened(path) as stored:
+        found += re.findall(XMP, stored.info.get("xmp") or b"")
+        found.append((IptcImagePlugin.getiptcinfo(stored) or {}).get((2, 120)))  # type: ignore[arg-type]
+        found.append(str(stored.getexif().get(ExifTags.Base.ImageDescription, "")).encode("latin-1", "replace"))
+    texts = [one.decode(errors="surrogateescape").translate(AS_WINDOWS) for one in found if isinstance(one, bytes)]
+    texts = [" ".join(html.unescape(text).partition("\0")[0].split()) for text in texts]
+    return next((text for text in texts if not BOILERPLATE.search(text)), "")
+
+
+def sentence(answer: str) -> str:
+    """The model goes on from its opening: "a dog is taken outdoors"."""
+    return re.sub(r" is (?:taken|clicked|shown)\b|(?<=\.) .*", "", answer[:1].upper() + answer[1:])
+
+
+def alt_texts(paths: list[Path], options: Any) -> list[str]:
+    name = options.captioner or PRESETS[options.models].alt_text
+    said = Store(cache_folder() / "alt-texts" / digest(name, OPENING))
+    own = {path: embedded_caption(path) for path in paths}
+    if due := [path for path in own if not own[path] and file_digest(path) not in said]:
+        from mindseye.models import hardware
+        from mindseye.networks.scorers import Captioner
+
+        say(f"Describing {len(due)} photographs that have no caption, with {name}")
+        captioner = Captioner(name, hardware.device(options.device), OPENING)
+        for some in batches(due, min(options.batch_size or 8, 8), "describing"):
+            said.add(dict(zip(map(file_digest, some), captioner([reduced(path, 1024) for path in some]), strict=True)))
+    return [own[path] or sentence(said[file_digest(path)]) for path in paths]
