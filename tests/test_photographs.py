@@ -137,6 +137,7 @@ def test_a_placed_photograph_is_upright_small_described_and_says_nothing_else(co
         "SONY DSC   ",
         "default",
         "cof",
+        "ASCII",
         r"DCIM\100GOPRO\G1.JPG",
         "Exif_JPEG_420",
         "Created with GIMP",
@@ -146,6 +147,12 @@ def test_a_placed_photograph_is_upright_small_described_and_says_nothing_else(co
 )
 def test_a_cameras_boilerplate_is_no_caption(stored):
     assert captions.embedded_caption(captioned("a.jpg", 0, stored)) == ""
+
+
+def test_a_models_sentence_ends_before_it_rambles():
+    assert captions.sentence("a sheet of paper with notes on it" + " and a sheet of squared paper" * 3) == (
+        "A sheet of paper with notes on it and a sheet of squared paper."
+    )
 
 
 def test_a_caption_may_be_in_xmp_iptc_or_exif():

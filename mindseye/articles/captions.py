@@ -16,11 +16,12 @@ from mindseye.models.presets import PRESETS
 from PIL import ExifTags, IptcImagePlugin
 
 OPENING = " A photograph of"  # left to itself, the model lists "trees, grass and the sky", or invents what signs say
+BEAMS = 4  # the likeliest sentence invents less than the likeliest next word
 XMP = rb"<\w+:(?:AltTextAccessibility|description)\b[^>]*>\s*<rdf:Alt\b[^>]*>\s*<rdf:li\b[^>]*>([^<]*)"
-BOILERPLATE = re.compile(  # of cameras and apps, such as OLYMPUS DIGITAL CAMERA, DCIM\100GOPRO, IMG_0042 and cof
+BOILERPLATE = re.compile(  # of cameras and apps. Of single words, Heron is a caption, and ASCII, cof and IMG_42 are not
     r"""(?ix) digital\ ?(still\ ?)?camera | camera\ pictures | \bDSC\b | DCIM | ^<.*>$ | ^VLUU | Maker: | ^LEAD\ Tech
     | ^(created|processed|made|edited|shot)\ (with|by|on)\b | ^my\ beautiful\ picture | \.jpe?g$
-    | ^(default|untitled|screenshot|picture|image|\W*)$ | ^[!-~]{0,99}[_0-9][!-~]*$ | ^(?-i:[a-z]+)$"""
+    | ^(default|untitled|screenshot|picture|image|\W*)$ | ^(?!(?-i:[A-Z][a-z]+\W?$))[!-~]+$"""
 )
 
 
@@ -37,13 +38,14 @@ def embedded_caption(path: Path) -> str:
 
 
 def sentence(answer: str) -> str:
-    """The model goes on from its opening: "a dog is taken outdoors"."""
-    return re.sub(r" is (?:taken|clicked|shown)\b|(?<=\.) .*", "", answer[:1].upper() + answer[1:])
+    """The model goes on from its opening, as in "a dog is taken outdoors". The longer it goes on, the more it errs."""
+    text = re.sub(r" is (?:taken|clicked|shown|displayed)\b|(?<=\.) .*", "", answer[:1].upper() + answer[1:])
+    return re.sub(r"^(?=.{65})(.{15,65})(?:,|(?<!,) (?:and|with)) .*", r"\1.", text)
 
 
 def alt_texts(paths: list[Path], options: Any) -> list[str]:
     name = options.captioner or PRESETS[options.models].alt_text
-    said = Store(cache_folder() / "alt-texts" / digest(name, OPENING))
+    said = Store(cache_folder() / "alt-texts" / digest(name, OPENING, BEAMS))
     own = {path: embedded_caption(path) for path in paths}
     if due := [path for path in own if not own[path] and file_digest(path) not in said]:
         from mindseye.models import hardware
@@ -51,6 +53,8 @@ def alt_texts(paths: list[Path], options: Any) -> list[str]:
 
         say(f"Describing {len(due)} photographs that have no caption, with {name}")
         captioner = Captioner(name, hardware.device(options.device), OPENING)
-        for some in batches(due, min(options.batch_size or 8, 8), "describing"):
-            said.add(dict(zip(map(file_digest, some), captioner([reduced(path, 1024) for path in some]), strict=True)))
+        for some in batches(due, 2, "describing"):
+            said.add(
+                dict(zip(map(file_digest, some), captioner([reduced(path, 1024) for path in some], BEAMS), strict=True))
+            )
     return [own[path] or sentence(said[file_digest(path)]) for path in paths]

@@ -86,13 +86,13 @@ class Captioner:
             self.processor.image_processor.do_image_splitting = False  # else each picture is read as 17 tiles
 
     @torch.no_grad()
-    def __call__(self, pictures: list[Image.Image]) -> list[str]:
+    def __call__(self, pictures: list[Image.Image], beams: int = 1) -> list[str]:
         if self.question:
             asked = {"text": [self.question] * len(pictures), "images": [[picture] for picture in pictures]}
             inputs = self.processor(**asked, padding=True, padding_side="left", return_tensors="pt")
         else:
             inputs = self.processor(images=pictures, return_tensors="pt")
-        ids = self.model.generate(**inputs.to(self.model.device), max_new_tokens=30, do_sample=False, num_beams=1)
+        ids = self.model.generate(**inputs.to(self.model.device), max_new_tokens=30, do_sample=False, num_beams=beams)
         if not self.question:
             return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
         answers = self.processor.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
