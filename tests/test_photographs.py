@@ -122,13 +122,15 @@ def test_a_placed_photograph_is_upright_small_described_and_says_nothing_else(co
     exif = Image.open(HARD / "articles/house.jpg").getexif()
     exif[0x0112], exif[0x010E] = 6, "OLYMPUS DIGITAL CAMERA"
     Image.open(photograph("wide.png", 0, (3200, 1600))).save("photos/a.jpg", exif=exif, comment="SECRET")
-    monkeypatch.setattr("mindseye.networks.scorers.Captioner.__call__", lambda *_: ["a dog is taken outdoors. It is"])
+    monkeypatch.setattr(
+        "mindseye.networks.scorers.Captioner.__call__", lambda *_, **__: ["a dog is hanging on a wall."]
+    )
     run(f"{command} --in-place")
     (copy,) = Path("post.pictures").glob("*.jpg")
     assert (
         Image.open(copy).size == (800, 1600) and not Image.open(copy).getexif() and b"SECRET" not in copy.read_bytes()
     )
-    assert f"![A dog outdoors.](post.pictures/{copy.name})" in POST.read_text()
+    assert f"![A dog.](post.pictures/{copy.name})" in POST.read_text()
 
 
 @pytest.mark.parametrize(
@@ -147,12 +149,6 @@ def test_a_placed_photograph_is_upright_small_described_and_says_nothing_else(co
 )
 def test_a_cameras_boilerplate_is_no_caption(stored):
     assert captions.embedded_caption(captioned("a.jpg", 0, stored)) == ""
-
-
-def test_a_models_sentence_ends_before_it_rambles():
-    assert captions.sentence("a sheet of paper with notes on it" + " and a sheet of squared paper" * 3) == (
-        "A sheet of paper with notes on it and a sheet of squared paper."
-    )
 
 
 def test_a_caption_may_be_in_xmp_iptc_or_exif():

@@ -16,7 +16,10 @@ from mindseye.models.presets import PRESETS
 from PIL import ExifTags, IptcImagePlugin
 
 OPENING = " A photograph of"  # left to itself, the model lists "trees, grass and the sky", or invents what signs say
-BEAMS = 4  # the likeliest sentence invents less than the likeliest next word
+# The likeliest whole sentence. It is short, and the longer the model goes on, the more it invents.
+SEARCH = {"num_beams": 4, "length_penalty": 0.0, "no_repeat_ngram_size": 3, "stop_strings": "."}
+# It miscounts. And in "A photograph of a man is hanging on a wall", the verb belongs to the opening.
+DOUBTFUL = re.compile(r"^(?:\d+|three|four|five|six) |(?: that| which)? is \w+(?:ed|en|ing|own|ible)\b[^.]*")
 XMP = rb"<\w+:(?:AltTextAccessibility|description)\b[^>]*>\s*<rdf:Alt\b[^>]*>\s*<rdf:li\b[^>]*>([^<]*)"
 BOILERPLATE = re.compile(  # of cameras and apps. Of single words, Heron is a caption, and ASCII, cof and IMG_42 are not
     r"""(?ix) digital\ ?(still\ ?)?camera | camera\ pictures | \bDSC\b | DCIM | ^<.*>$ | ^VLUU | Maker: | ^LEAD\ Tech
@@ -37,15 +40,9 @@ def embedded_caption(path: Path) -> str:
     return next((text for text in texts if not BOILERPLATE.search(text)), "")
 
 
-def sentence(answer: str) -> str:
-    """The model goes on from its opening, as in "a dog is taken outdoors". The longer it goes on, the more it errs."""
-    text = re.sub(r" is (?:taken|clicked|shown|displayed)\b|(?<=\.) .*", "", answer[:1].upper() + answer[1:])
-    return re.sub(r"^(?=.{65})(.{15,65})(?:,|(?<!,) (?:and|with)) .*", r"\1.", text)
-
-
 def alt_texts(paths: list[Path], options: Any) -> list[str]:
     name = options.captioner or PRESETS[options.models].alt_text
-    said = Store(cache_folder() / "alt-texts" / digest(name, OPENING, BEAMS))
+    said = Store(cache_folder() / "alt-texts" / digest(name, OPENING, SEARCH))
     own = {path: embedded_caption(path) for path in paths}
     if due := [path for path in own if not own[path] and file_digest(path) not in said]:
         from mindseye.models import hardware
@@ -54,7 +51,10 @@ def alt_texts(paths: list[Path], options: Any) -> list[str]:
         say(f"Describing {len(due)} photographs that have no caption, with {name}")
         captioner = Captioner(name, hardware.device(options.device), OPENING)
         for some in batches(due, 2, "describing"):
-            said.add(
-                dict(zip(map(file_digest, some), captioner([reduced(path, 1024) for path in some], BEAMS), strict=True))
+            answers = captioner(
+                [reduced(path, 1024) for path in some], tokenizer=captioner.processor.tokenizer, **SEARCH
             )
-    return [own[path] or sentence(said[file_digest(path)]) for path in paths]
+            for path, answer in zip(some, answers, strict=True):
+                text = DOUBTFUL.sub("", answer)
+                said.add({file_digest(path): text[:1].upper() + text[1:]})
+    return [own[path] or said[file_digest(path)] for path in paths]

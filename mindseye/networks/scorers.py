@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mindseye.console import Refusal
 from mindseye.formats.pictures import open_picture
@@ -86,13 +87,15 @@ class Captioner:
             self.processor.image_processor.do_image_splitting = False  # else each picture is read as 17 tiles
 
     @torch.no_grad()
-    def __call__(self, pictures: list[Image.Image], beams: int = 1) -> list[str]:
+    def __call__(self, pictures: list[Image.Image], **search: Any) -> list[str]:
+        """Greedy, unless `search` has other settings for the model's generate()."""
         if self.question:
             asked = {"text": [self.question] * len(pictures), "images": [[picture] for picture in pictures]}
             inputs = self.processor(**asked, padding=True, padding_side="left", return_tensors="pt")
         else:
             inputs = self.processor(images=pictures, return_tensors="pt")
-        ids = self.model.generate(**inputs.to(self.model.device), max_new_tokens=30, do_sample=False, num_beams=beams)
+        search = {"max_new_tokens": 30, "do_sample": False, "num_beams": 1} | search
+        ids = self.model.generate(**inputs.to(self.model.device), **search)
         if not self.question:
             return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
         answers = self.processor.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
