@@ -129,7 +129,7 @@ def plan(options: Options, article: Article, shelf: Shelf, photos: found.Folder 
     planned = photos.plan(article, marked, more, shelf.had()) if photos else drawn.plan(options, article, marked, more)
     if len(planned) < len(marked) + (more if options.pictures else 0):
         say(f"{photos.path} has too few photographs left" if photos else f"{article.path} has too few paragraphs left")
-    return planned
+    return sorted(planned, key=lambda one: one[0].line)
 
 
 def make(options: Options, planned: Plan, shelf: Shelf, photos: found.Folder | None) -> tuple[Plan, list[Picture]]:
@@ -153,10 +153,8 @@ class Copy:
 
     def __init__(self, shelf: Shelf, made_from: str, vouched: list[str]) -> None:
         layout, self.made_from = shelf.layout, made_from
-        self.files, self.receipt = (
-            (layout.illustrated, layout.file("illustrated.html")),
-            layout.file("pictures/written.json"),
-        )
+        self.files = (layout.illustrated, layout.file("illustrated.html"))
+        self.receipt = layout.file("pictures/written.json")
         self.owner = digest(relative(layout.article, layout.illustrated.parent))  # two articles may have one name
         noted = json.loads(self.receipt.read_bytes()) if self.receipt.exists() else {}
         self.written = noted.get(self.owner, [])
@@ -241,13 +239,8 @@ def illustrate(options: Options, layout: Layout, earlier: upgrade.Earlier) -> bo
 
 def main(options: Options) -> None:
     options.article.stat()
-    layout = Layout(
-        options.article,
-        site_of(options.article.parent),
-        options.out or options.article.parent,
-        options.images,
-        options.link,
-    )
+    folder = options.article.parent
+    layout = Layout(options.article, site_of(folder), options.out or folder, options.images, options.link)
     if options.out and options.in_place:
         raise Refusal("--in-place writes into the article, and --out a copy of it; give one of them")
     earlier = upgrade.Earlier(layout)

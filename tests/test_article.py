@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -204,9 +205,8 @@ def test_something_to_show_beats_a_long_argument():
         * 2
     )
     source = f"{argument}\n\nIn the morning the tent stood in thick fog by the lake.\n\nThanks for reading, and please subscribe so that you hear when the next part of this story is out."
-    (chosen,) = choosing.spread(
-        Article(source, MD).passages(), 1, choosing.concreteness("sentence-transformers/all-MiniLM-L6-v2", "cpu")
-    )
+    appeal = partial(choosing.concreteness, "sentence-transformers/all-MiniLM-L6-v2", "cpu")
+    (chosen,) = choosing.spread(Article(source, MD).passages(), 1, appeal)
     assert "tent" in chosen.text
 
 

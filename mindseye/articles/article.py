@@ -36,9 +36,8 @@ HTML_PICTURE = re.compile(r"<(?:img|figure|picture|video|svg)\b", re.I)
 BOOK_STARTS = re.compile(r"\*+ ?START OF (?:THE|THIS) PROJECT GUTENBERG", re.I)
 BOOK_ENDS = re.compile(r"(?:\*+ ?)?END OF (?:THE |THIS )?PROJECT GUTENBERG", re.I)
 BRACKETS = re.compile(r"[!^]?\[(?P<closed>(?:[^][]++|\[(?:[^][]++|\[[^][]*+\])*+\])*+\])?")  # up to three deep
-FILE_NAME = re.compile(
-    rf"\.({ENDINGS})\b|\w\.[a-z]\w\w\w?$|^\S{{0,99}}(_|[a-z]-?\d\d\d)\S*$", re.I
-)  # even a mistyped one
+# What a marker means as a file's name, even a mistyped one: boat.jpg, boat.jgp, DSC_0142, img0142.
+FILE_NAME = re.compile(rf"\.({ENDINGS})\b|\w\.[a-z]\w\w\w?$|^\S{{0,99}}(_|[a-z]-?\d\d\d)\S*$", re.I)
 NESTING = re.compile(r"(?:[ \t>]|[-+*](?=\s)|\d+[.)](?=\s))*")  # the marks of lists and quotations
 
 
@@ -135,9 +134,8 @@ class Article:
         self.env: dict[str, object] = {}
         self.tokens = self.markdown.parse("\n".join(self.body), self.env)
         if deep := next((token.map for token in self.tokens if token.level >= MAX_NESTING - 1 and token.map), None):
-            raise Refusal(
-                f"{path}, line {self.origin[deep[0]] + 1}: nested deeper than the limit of {MAX_NESTING // 2 - 1}"
-            )
+            where = f"{path}, line {self.origin[deep[0]] + 1}"
+            raise Refusal(f"{where}: nested deeper than the limit of {MAX_NESTING // 2 - 1}")
 
         self.titled = len(self.tokens) > 0 and self.tokens[0].tag == "h1"
         self.own_title = words(self.tokens[1]) if self.titled else setting(self.front_matter, "title")

@@ -11,6 +11,7 @@ from mindseye.formats.files import cache_folder, digest, file_digest
 from mindseye.formats.pictures import Unreadable, opened, reduced
 from mindseye.formats.store import Store
 from mindseye.formats.text import AS_WINDOWS
+from mindseye.models import sources
 from mindseye.models.presets import PRESETS
 
 from PIL import ExifTags, IptcImagePlugin
@@ -41,20 +42,19 @@ def embedded_caption(path: Path) -> str:
 
 
 def alt_texts(paths: list[Path], options: Any) -> list[str]:
-    name = options.captioner or PRESETS[options.models].alt_text
-    said = Store(cache_folder() / "alt-texts" / digest(name, OPENING, SEARCH))
     own = {path: embedded_caption(path) for path in paths}
+    if all(own.values()):
+        return [own[path] for path in paths]
+    model = sources.find(options.captioner or PRESETS[options.models].alt_text, "--captioner")
+    said = Store(cache_folder() / "alt-texts" / digest(model.revision, OPENING, SEARCH, DOUBTFUL.pattern))
     if due := [path for path in own if not own[path] and file_digest(path) not in said]:
         from mindseye.models import hardware
         from mindseye.networks.scorers import Captioner
 
-        say(f"Describing {len(due)} photographs that have no caption, with {name}")
-        captioner = Captioner(name, hardware.device(options.device), OPENING)
-        for some in batches(due, 2, "describing"):
-            answers = captioner(
-                [reduced(path, 1024) for path in some], tokenizer=captioner.processor.tokenizer, **SEARCH
-            )
-            for path, answer in zip(some, answers, strict=True):
-                text = DOUBTFUL.sub("", answer)
-                said.add({file_digest(path): text[:1].upper() + text[1:]})
+        say(f"Describing {len(due)} photographs that have no caption, with {model.name}")
+        captioner = Captioner(model, hardware.device(options.device), OPENING)
+        for (path,) in batches(due, 1, "describing"):
+            (answer,) = captioner([reduced(path, 1024)], tokenizer=captioner.processor.tokenizer, **SEARCH)
+            text = DOUBTFUL.sub("", answer)
+            said.add({file_digest(path): text[:1].upper() + text[1:]})
     return [own[path] or said[file_digest(path)] for path in paths]

@@ -42,18 +42,14 @@ def worth(passage: Passage) -> float:
     return fullness * passage.plain**3 * 0.5 ** (leads_into_code + bool(passage.indent) + 8 * passage.pictured)
 
 
-def concreteness(sbert: str, device: str) -> Appeal:
+def concreteness(sbert: str, device: str, passages: list[Passage]) -> list[float]:
     """For each passage a factor, which is large if there is something in it to see."""
+    from mindseye.models import hardware
+    from mindseye.networks.encoders import SentenceEncoder
 
-    def appeal(passages: list[Passage]) -> list[float]:
-        from mindseye.models import hardware
-        from mindseye.networks.encoders import SentenceEncoder
-
-        encoder = SentenceEncoder(sbert, hardware.device(device))
-        direction = encoder.meanings(SHOWS).mean(0) - encoder.meanings(TELLS).mean(0)
-        return (10 * encoder.meanings([passage.text for passage in passages]) @ direction).exp().tolist()
-
-    return appeal
+    encoder = SentenceEncoder(sbert, hardware.device(device))
+    direction = encoder.meanings(SHOWS).mean(0) - encoder.meanings(TELLS).mean(0)
+    return (10 * encoder.meanings([passage.text for passage in passages]) @ direction).exp().tolist()
 
 
 def spread(passages: list[Passage], count: int, appeal: Appeal | None = None) -> list[Passage]:

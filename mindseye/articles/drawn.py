@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def wit_images(options: Any, rows: list[dict[str, str]], names: tuple[str, ...],
 def plan(options: Any, article: Article, marked: list[Passage], more: int) -> list[tuple[Passage, str]]:
     """A prompt for each marker, and for `more` passages."""
     passages = article.passages()
-    appeal = choosing.concreteness(options.sbert or PRESETS[options.models].sbert, options.device)
+    appeal = partial(choosing.concreteness, options.sbert or PRESETS[options.models].sbert, options.device)
     taken = marked + [passage for passage in passages if passage.pictured]
     places = sorted(marked + (choosing.more(taken, more, passages, appeal) if more else []), key=lambda one: one.line)
     prompts = {place: place.wish for place in places}
@@ -44,10 +45,8 @@ def plan(options: Any, article: Article, marked: list[Passage], more: int) -> li
         out = wit_images(options, rows, FOR_PROMPTS, "--no-draw")
         answers = zip(due, read_objects(out / "prompts.jsonl"), read_objects(out / "runners-up.jsonl"), strict=True)
         for place, (_, best), (_, others) in answers:
-            prompt = choosing.freshest(
-                [best["text"], *others["texts"]], [*re.findall(r"!\[([^][]*)", article.uncommented), *prompts.values()]
-            )
-            prompts[place] = " ".join(prompt.split())
+            shown = [*re.findall(r"!\[([^][]*)", article.uncommented), *prompts.values()]
+            prompts[place] = " ".join(choosing.freshest([best["text"], *others["texts"]], shown).split())
     return list(prompts.items())
 
 

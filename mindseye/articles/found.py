@@ -34,19 +34,17 @@ class Folder:
         self.files = {tidy(file.relative_to(self.path).as_posix()): file for file in files}
         for folder in sorted({file.parent for file in files}):
             if site and (site.publishes(folder.resolve()) or site.publishes(Path(os.path.abspath(folder)))):
-                advice = "Move them out of the site, and give --photos their new place"
-                raise Refusal(
-                    f"{folder}: {site.generator} publishes these originals, with any GPS position in them. {advice}"
-                )
+                advice = "with any GPS position in them. Move them out of the site, and give --photos their new place"
+                raise Refusal(f"{folder}: {site.generator} publishes these originals, {advice}")
         self.marks = {name: stem_for(file_digest(file))[:8] for name, file in self.files.items()}
 
     def named(self, place: Passage) -> str:
         """By its path from the folder, or by its name alone."""
         where, wanted = f"{self.options.article}, line {place.line + 1}", tidy(place.wish)
         paths = {name: f"/{tidy(os.path.abspath(self.path))}/{name}".lower() for name in self.files}
-        fitting = (
-            [wanted] if wanted in paths else [name for name in paths if paths[name].endswith(f"/{wanted}".lower())]
-        )
+        if wanted in paths:
+            return wanted
+        fitting = [name for name in paths if paths[name].endswith(f"/{wanted}".lower())]
         if len(fitting) > 1:
             raise Refusal(f"{where}: {wanted} could be {fitting[0]} or {fitting[1]}; give its folder too")
         if not fitting:

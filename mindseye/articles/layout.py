@@ -71,11 +71,6 @@ class Layout:
         if site and self.out and site.publishes(self.out.resolve()):
             advice = f"Use illustrate.py {shlex.quote(str(self.article))} --in-place, or an --out outside the site"
             raise Refusal(f"{self.out}: {site.generator} would publish the copy and its page here. {advice}")
-        if (
-            site
-            and not self.out
-            and self.link is None
-            and not self.in_bundle(self.images)
-            and not site.serves(self.images)
-        ):
+        is_unseen = site and not self.out and not self.in_bundle(self.images) and not site.serves(self.images)
+        if site and is_unseen and self.link is None:
             raise Refusal(f"{self.images}: {site.generator} does not publish it; give another --images, or --link")

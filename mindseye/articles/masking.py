@@ -134,9 +134,8 @@ class Scanner:
         opener = token.group().replace(" ", "")
         closer = self.find(COMMENT_ENDS[opener[:2]], token.end() - 2 * (opener == "<!--"))
         inside = self.text[token.end() : closer.start()] if closer else "\n"
-        in_code = (
-            opener == "%%" and "\n" in inside and re.match(r"(?: {4}|\t)\s*(?![-+*\s]|\d+[.)])", self.before() + "%")
-        )
+        is_indented = re.match(r"(?: {4}|\t)\s*(?![-+*\s]|\d+[.)])", self.before() + "%")
+        in_code = opener == "%%" and "\n" in inside and is_indented
         if in_code or (not closer and (self.inside_block or opener not in ("<!--", "%%"))):
             return self.keep(token.end())
         if not closer:
@@ -179,9 +178,8 @@ class Scanner:
 
     def maths(self, token: re.Match[str]) -> None:
         opener = token.group().strip()
-        closer = self.find(
-            re.escape({"$$": "$$", "\\[": "\\]"}.get(opener, opener.replace("begin", "end", 1))), token.end()
-        )
+        ending = {"$$": "$$", "\\[": "\\]"}.get(opener, opener.replace("begin", "end", 1))
+        closer = self.find(re.escape(ending), token.end())
         begins_line = not self.before().strip(" \t>")
         in_paragraph = closer and closer.end() - self.at < 2000 and "\n\n" not in self.text[self.at : closer.end()]
         if closer and (begins_line or in_paragraph) and not self.text.startswith("$$$", self.at):
@@ -212,11 +210,9 @@ class Scanner:
                 self.keep(token.end())
             elif token["module"]:  # MDX's, up to the next blank line
                 self.replace(blank.start() if (blank := self.find(r"\n[ \t]*\n", self.at)) else len(text))
-            elif token["embed"]:
-                is_picture = re.search(rf"\.({ENDINGS})$", token["embed"].strip(), re.IGNORECASE)
-                self.replace(
-                    token.end(), f"![]({quote(token['embed'].strip())})" if is_picture else f"`{token.group()}`"
-                )
+            elif name := token["embed"]:
+                is_picture = re.search(rf"\.({ENDINGS})$", name.strip(), re.IGNORECASE)
+                self.replace(token.end(), f"![]({quote(name.strip())})" if is_picture else f"`{token.group()}`")
             elif token["attributes"]:
                 self.replace(token.end())
             else:

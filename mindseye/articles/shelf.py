@@ -62,11 +62,9 @@ class Shelf:
 
     def place(self, home: Path) -> Path:
         """Where a picture that the article shows must lie. A Hugo bundle of one page is withheld with its pictures."""
-        site, is_only_page = self.layout.site, len(list(self.layout.article.parent.glob("index.*"))) == 1
-        must_wait = (
-            self.is_draft and site and site.publishes(home) and not (self.layout.in_bundle(home) and is_only_page)
-        )
-        return self.below(self.waiting, home) if must_wait else home
+        is_withheld = self.layout.in_bundle(home) and len(list(self.layout.article.parent.glob("index.*"))) == 1
+        is_published = self.layout.site and self.layout.site.publishes(home) and not is_withheld
+        return self.below(self.waiting, home) if self.is_draft and is_published else home
 
     @functools.cached_property
     def site_files(self) -> list[Path]:
@@ -120,9 +118,7 @@ class Shelf:
         """The pictures that the article shows or has lost, and all that the site has lost. None is chosen again."""
         if self.layout.out:  # a copy has no past
             return [self.lying[home] for home in self.shown]
-        others = (
-            set() if self.named else self.named_elsewhere(list(self.lying))
-        )  # such as those of a copy that was tried
+        others = set() if self.named else self.named_elsewhere(list(self.lying))  # such as a trial copy's
         return [*(file for home, file in self.lying.items() if home not in others), *visible_files(self.withdrawn)]
 
     def put(self, home: Path, content: bytes) -> None:
@@ -133,13 +129,11 @@ class Shelf:
 
     def settle(self) -> dict[Path, Path]:
         """Move each file to where it belongs. Returns, by where each was, where it is now."""
-        wanted = {home: self.below(self.withdrawn, home) for home in self.lying} | {
-            home: self.place(home) for home in self.shown
-        }
+        wanted = {home: self.below(self.withdrawn, home) for home in self.lying}
+        wanted |= {home: self.place(home) for home in self.shown}
         due = [home for home, file in self.lying.items() if file != wanted[home]]
-        needed = self.named_elsewhere(
-            [home for home in due if wanted[home] != home and self.withdrawn not in self.lying[home].parents]
-        )
+        leaving = [home for home in due if wanted[home] != home and self.withdrawn not in self.lying[home].parents]
+        needed = self.named_elsewhere(leaving)
         moves = {self.lying[home]: wanted[home] for home in due if home not in needed}
         for file, target in moves.items():
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -37,19 +37,16 @@ class Site:
 
     def publishes(self, path: Path) -> bool:
         """What it serves, what it has built, and what lies among the posts or in another collection."""
-        collections = ["posts", "drafts", *re.findall(r"(?m)^[ -]+(\w+):? *$", self.config)]
-        among = (
-            [self.root / "content"] if self.generator == "Hugo" else [self.static / f"_{one}" for one in collections]
-        )
+        kinds = ["posts", "drafts", *re.findall(r"(?m)^[ -]+(\w+):? *$", self.config)]
+        among = [self.root / "content"] if self.generator == "Hugo" else [self.static / f"_{one}" for one in kinds]
         return self.serves(path) or any(map(path.is_relative_to, [self.built, *among]))
 
     def withholds(self, article: Path, front_matter: str) -> bool:
         """Is the article a draft, or dated after today?"""
         is_marked = setting(front_matter, "draft").lower() in ("true", "yes")
         is_unpublished = setting(front_matter, "published").lower() in ("false", "no")
-        day = re.match(
-            r"\d{4}-\d\d-\d\d", setting(front_matter, "publishDate") or setting(front_matter, "date") or article.name
-        )
+        dated = setting(front_matter, "publishDate") or setting(front_matter, "date") or article.name
+        day = re.match(r"\d{4}-\d\d-\d\d", dated)
         is_early = bool(day and day.group() > date.today().isoformat()) and self.generator != "Hexo"
         return is_marked or is_unpublished or is_early or "_drafts" in article.resolve().relative_to(self.root).parts
 
@@ -62,9 +59,7 @@ def site_of(folder: Path) -> Site | None:
         is_hugo = (root / "content").is_dir() and (set(files) & set(HUGO) or (root / "config/_default").is_dir())
         if is_hugo or set(files) & set(JEKYLL):
             generator = "Hugo" if is_hugo else "Hexo" if '"hexo"' in config or "\nsource_dir:" in config else "Jekyll"
-            static, built = (
-                (root / (setting(config, key) or usual)).resolve() for key, usual in FOLDERS[generator].items()
-            )
-            return Site(generator, root, static, built, config)
+            static, built = (root / (setting(config, key) or usual) for key, usual in FOLDERS[generator].items())
+            return Site(generator, root, static.resolve(), built.resolve(), config)
     plain = [root for root in roots if (root / "_posts").is_dir()]  # Jekyll needs no config
     return Site("Jekyll", plain[0], plain[0], plain[0] / "_site", "") if plain else None

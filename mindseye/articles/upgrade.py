@@ -99,10 +99,8 @@ class Earlier:
         return Article(article.with_lines(added), article.path) if added else article
 
     def bring_pictures(self, shelf: Shelf) -> None:
-        for file in [
-            self.file("pictures") / one["file"] for one in self.places if "file" in one and not self.was_in_place
-        ]:
-            if file.exists():
+        for one in self.places:
+            if "file" in one and not self.was_in_place and (file := self.file("pictures") / one["file"]).exists():
                 shelf.put(shelf.layout.picture(file.name), file.read_bytes())
 
     def finish(self, layout: Layout) -> None:
