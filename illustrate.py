@@ -238,7 +238,7 @@ def illustrate(options: Options, layout: Layout, earlier: upgrade.Earlier) -> bo
 
 
 def main(options: Options) -> None:
-    options.article.stat()
+    options.article.stat()  # a missing file is the first thing to say
     folder = options.article.parent
     layout = Layout(options.article, site_of(folder), options.out or folder, options.images, options.link)
     if options.out and options.in_place:

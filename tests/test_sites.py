@@ -104,6 +104,18 @@ def test_a_drafts_pictures_wait_until_it_is_published(site, post, front, publish
     assert pictures("site") == pictures("site/_draft_pictures") == both
 
 
+def test_a_withdrawn_picture_leaves_the_last_build_unless_another_post_has_it():
+    path, (first, second) = write(BUNDLE)
+    write("content/posts/other/index.md", numbers=[1])
+    output = shutil.copytree("site/content/posts/boat", Path("site/public/boat"))
+    photograph(output / re.search(r"\w+\.jpg", first).group().replace(".", "_hu_1f."), 0)  # as Hugo resizes it
+    photograph(output / "own.jpg", 5)
+    edit(path, first, ""), edit(path, second, "")
+    run(f"illustrate {path} --in-place --pictures 0")
+    assert pictures(output) == [*pictures("site/content/posts/other"), "own.jpg"]
+    assert len(pictures("site/.mindseye")) == 2
+
+
 def test_a_bundle_keeps_a_drafts_pictures_and_may_be_renamed():
     path, (first, _) = write(BUNDLE, "draft: true")
     assert len(pictures(path.parent)) == 2 and built("hugo") in (None, ([], []))

@@ -106,7 +106,6 @@ def marker_line(words: str, path: Path) -> str:
 
 
 def read_source(path: Path) -> str:
-    path.stat()
     suffix, name, converted = path.suffix.lower(), shlex.quote(str(path)), shlex.quote(str(path.with_suffix(".md")))
     if suffix == ".pdf":
         raise Refusal(f"{path}: not Markdown or plain text; convert it with: pdftotext {name}")

@@ -139,4 +139,9 @@ class Shelf:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(file, target)
         self.lying |= {home: wanted[home] for home in due if home not in needed}
+        # Hugo never clears its output, so what it copied or resized there would be uploaded with every later build.
+        if leaving and (site := self.layout.site) and site.built.parent == site.root:
+            gone = set(map(stem_of, leaving)) - {stem_of(file) for file in self.site_files if file not in moves}
+            for file in [file for file in visible_files(site.built) if file.name.startswith(tuple(gone))]:
+                file.unlink()
         return moves

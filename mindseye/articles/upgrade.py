@@ -27,17 +27,24 @@ SETTING = re.compile(r'(?im)^[ \t]*(?:--)?([a-z_-]+)[ \t]*=[ \t]*"?(.*?)"?[ \t\r
 DRAWN_BY = ("models", "style", "renderer", "size", "steps", "guidance", "best_of", "clip", "seed", "precision")
 
 
+def flag(name: str, value: str, root: Path) -> str:
+    if token := re.search(r"\(elsewhere on this machine, (\w{8})\)$", value):
+        value = note.read_text("utf-8") if (note := cache_folder() / "places" / token[1]).exists() else value
+    elif value.startswith("./") and name != "link":
+        value = "./" + relative(root / value, Path())
+    return "" if name in ("article", "out", "device") else f" --{name.replace('_', '-')} {shlex.quote(value)}"
+
+
 class Earlier:
     def __init__(self, layout: Layout) -> None:
         placed = replace(layout, out=None).private
         self.was_in_place = layout.out in (None, layout.article.parent) and placed("prompts.txt.json").exists()
         self.file = placed if self.was_in_place else layout.file
-        self.root = layout.root
         path = next(filter(Path.exists, map(self.file, ("prompts.txt.json", "illustrated.md.json"))), None)
         self.is_due = bool(path) and not self.file("upgraded").exists()
         try:
             self.record = json.loads(path.read_bytes()) if path else {}
-            self.places = self.read() if self.is_due else json.loads(self.text_of("upgraded") or "[]")
+            self.places = self.read(layout.root) if self.is_due else json.loads(self.text_of("upgraded") or "[]")
         except (ValueError, TypeError, KeyError, AttributeError):
             raise Refusal(f"{path}: damaged, or not an earlier mindseye's record; move it away") from None
         files = [one.get("file") for one in [*self.record.get("made", {}).values(), *self.places]]
@@ -46,11 +53,11 @@ class Earlier:
     def text_of(self, ending: str) -> str:
         return read_text(file, 50) if (file := self.file(ending)).exists() and file.read_bytes().strip() else ""
 
-    def read(self) -> list[dict[str, Any]]:
+    def read(self, root: Path) -> list[dict[str, Any]]:
         """Each place's line of the index, with its passage. An edit that was not yet drawn is its `wish`."""
         record, prompts = self.record, self.text_of("prompts.txt")
         settings = record.get("settings") or record["options"]
-        flags = [self.flag(name, str(value)) for name, value in SETTING.findall(prompts) or settings.items() if value]
+        flags = [flag(name, str(value), root) for name, value in SETTING.findall(prompts) or settings.items() if value]
         say(f"{self.file('prompts.txt')} is read for the last time. Its settings, as flags: {''.join(flags).strip()}")
         edits = {(id.lower(), part.lower()): " ".join(words.split()) for id, part, words in EDIT.findall(prompts)}
         index = [json.loads(line) for line in self.text_of("pictures/index.jsonl").split("\n") if line]
@@ -72,13 +79,6 @@ class Earlier:
             wish = wish if not is_none and (wish != was or is_retaken) else ""
             found.append({"alt": was, **entry, "passage": place["passage"], "twin": place.get("twin", 0), "wish": wish})
         return found
-
-    def flag(self, name: str, value: str) -> str:
-        if token := re.search(r"\(elsewhere on this machine, (\w{8})\)$", value):
-            value = note.read_text("utf-8") if (note := cache_folder() / "places" / token[1]).exists() else value
-        elif value.startswith("./") and name != "link":
-            value = "./" + relative(self.root / value, Path())
-        return "" if name in ("article", "out", "device") else f" --{name.replace('_', '-')} {shlex.quote(value)}"
 
     def carried(self, article: Article, layout: Layout) -> Article:
         """With a copy's picture lines and a marker for each wish, and without the markers that have their pictures."""
