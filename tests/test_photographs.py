@@ -77,6 +77,28 @@ def test_a_swap_needs_no_model_and_a_removed_photograph_comes_only_by_name(comma
     )
 
 
+def test_a_deleted_line_is_not_made_up_for_and_no_other_article_gets_its_photograph(command):
+    POST.write_text(prose := POST.read_text() * 4)
+    run(f"{command} --in-place")
+    first, *others = shown()
+    replace_line(first, "")
+    run(f"{command} --in-place")
+    assert others and shown() == others
+    Path("other.md").write_text(prose)
+    run(f"{command} --in-place --pictures 7".replace("post.md", "other.md"))
+    assert Path("other.md").read_text().count("![Number") == 6 and f"Number {first}" not in Path("other.md").read_text()
+
+
+def test_a_picture_that_the_writer_cropped_is_not_replaced(command):
+    POST.write_text(marker := "<!-- picture: DSC_0.jpg -->\n")
+    run(f"{command} --in-place")
+    (file,) = Path("post.pictures").iterdir()
+    Image.open(file).crop((0, 0, 9, 9)).save(file)
+    POST.write_text(marker)
+    run(f"{command} --in-place")
+    assert shown() == [0] and Image.open(file).size == (9, 9)
+
+
 @pytest.mark.parametrize("typo", ["DSC_3.jpeg", "DSC_3.jgp", "DSC_3", "day 1/DSC 3.jpg.", "../DSC_3.jpg"])
 def test_a_mistyped_name_is_refused_with_the_nearest(command, typo):
     POST.write_text(f"A mill stands here.\n\n<!-- picture: {typo} -->\n")
@@ -123,14 +145,14 @@ def test_a_placed_photograph_is_upright_small_described_and_says_nothing_else(co
     exif[0x0112], exif[0x010E] = 6, "OLYMPUS DIGITAL CAMERA"
     Image.open(photograph("wide.png", 0, (3200, 1600))).save("photos/a.jpg", exif=exif, comment="SECRET")
     monkeypatch.setattr(
-        "mindseye.networks.scorers.Captioner.__call__", lambda *_, **__: ["a dog is hanging on a wall."]
+        "mindseye.networks.scorers.Captioner.__call__", lambda *_, **__: ["four dogs is hanging on a wall."]
     )
     run(f"{command} --in-place")
     (copy,) = Path("post.pictures").glob("*.jpg")
     assert (
         Image.open(copy).size == (800, 1600) and not Image.open(copy).getexif() and b"SECRET" not in copy.read_bytes()
     )
-    assert f"![A dog.](post.pictures/{copy.name})" in POST.read_text()
+    assert f"![Dogs.](post.pictures/{copy.name})" in POST.read_text()
 
 
 @pytest.mark.parametrize(
