@@ -22,7 +22,7 @@ MAX_MEGABYTES = 5  # more than War and Peace
 MAX_NESTING = 200  # a level of a list takes two
 MAX_WORDS = 1000  # of a passage that the models are shown
 PLAIN = ("", ".txt", ".text")
-CONVERTIBLE = (".docx", ".odt", ".rtf", ".epub", ".html", ".htm", ".xhtml", ".rst", ".ipynb", ".tex", ".org")
+CONVERTIBLE = (".pdf", ".docx", ".odt", ".rtf", ".epub", ".html", ".htm", ".xhtml", ".rst", ".ipynb", ".tex", ".org")
 
 WIKI_HEADING = re.compile(r"^(={2,6}) *(.+?) *\1 *$")
 REFERENCES = re.compile(
@@ -107,10 +107,9 @@ def marker_line(words: str, path: Path) -> str:
 
 def read_source(path: Path) -> str:
     suffix, name, converted = path.suffix.lower(), shlex.quote(str(path)), shlex.quote(str(path.with_suffix(".md")))
-    if suffix == ".pdf":
-        raise Refusal(f"{path}: not Markdown or plain text; convert it with: pdftotext {name}")
     if suffix in CONVERTIBLE:
-        raise Refusal(f"{path}: not Markdown or plain text; convert it with: pandoc {name} -t gfm -o {converted}")
+        command = f"pdftotext {name}" if suffix == ".pdf" else f"pandoc {name} -t gfm -o {converted}"
+        raise Refusal(f"{path}: not Markdown or plain text; convert it with: {command}")
     return read_text(path, MAX_MEGABYTES)
 
 

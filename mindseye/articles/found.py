@@ -100,8 +100,9 @@ class Folder:
         return planned
 
     def make(self, planned: list[tuple[Passage, str]]) -> list[Picture]:
-        pictures, alts = [], captions.alt_texts([self.files[name] for _, name in planned], self.options)
-        for (place, name), alt in zip(planned, alts, strict=True):
-            content, suffix = for_the_web(self.files[name])
+        files, pictures = [self.files[name] for _, name in planned], []
+        copies = [for_the_web(file) for file in files]  # first, so that a damaged one is refused before a model loads
+        alts = captions.alt_texts(files, self.options)
+        for (place, name), alt, (content, suffix) in zip(planned, alts, copies, strict=True):
             pictures.append(Picture(place, name, alt, stem_for(file_digest(self.files[name])) + suffix, content))
         return pictures
