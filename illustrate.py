@@ -197,7 +197,9 @@ def illustrate(options: Options, layout: Layout, earlier: upgrade.Earlier) -> bo
     source, saved = read_source(layout.article), layout.article.read_bytes()
     if not layout.out and source.encode() != saved.removeprefix(codecs.BOM_UTF8):
         raise Refusal(f"{layout.article}: --in-place needs UTF-8, so that nothing else in it changes; save it as that")
-    article = earlier.carried(Article(source, layout.article), layout)
+    article = Article(source, layout.article)
+    if earlier.places:
+        article = earlier.carried(article, layout)
     if article.unclosed is not None:
         say(f"{article.path}, line {article.unclosed + 1}: a comment opens and never closes, so the rest is left out")
     shelf = Shelf(layout, article, earlier.stems)
@@ -228,11 +230,12 @@ def illustrate(options: Options, layout: Layout, earlier: upgrade.Earlier) -> bo
             write_text(layout.article, saved.decode().removesuffix(source) + article.source)  # with its byte-order mark
         moves = shelf.settle()
     earlier.finish(layout)
+    page = copy.files[1] if copy and not photos else layout.private("preview.html")
     if photos or not copy:
         unused = photos.unused(article) if photos else {}
-        write_text(layout.private("preview.html"), article_page(article, shelf, unused))
+        write_text(page, article_page(article, shelf, unused))
         write_text((layout.out or layout.root) / PRIVATE / ".gitignore", "withdrawn/\n*.preview.html\n")
-    say(f"To see it, open {relative(layout.private('preview.html') if photos or not copy else copy.files[1], Path())}")
+    say(f"To see it, open {relative(page, Path())}")
     report(shelf, lines, pictures, moves)
     return True
 

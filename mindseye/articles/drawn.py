@@ -9,7 +9,7 @@ from typing import Any
 
 from mindseye.articles import choosing
 from mindseye.articles.article import Article, Passage
-from mindseye.articles.shelf import Picture, stem_for
+from mindseye.articles.shelf import Picture, stem_for, stem_of
 from mindseye.console import Refusal, say
 from mindseye.formats.files import cache_folder, digest, file_digest, write_lines
 from mindseye.formats.folders import NoPicture, read_index
@@ -56,7 +56,7 @@ def make(options: Any, planned: list[tuple[Passage, str]], had: list[Path]) -> l
     for place, prompt in planned:
         twins[prompt] += 1
         due[digest(prompt, twins[prompt])[:8]] = (place, prompt)
-    seeds, stems = count(options.seed), {file.name[:12] for file in had}
+    seeds, stems = count(options.seed), set(map(stem_of, had))
     while due:
         rows, flags = [{"id": id, "text": due[id][1]} for id in due], ("--method=truncate", f"--seed={next(seeds)}")
         try:

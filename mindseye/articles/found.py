@@ -41,10 +41,10 @@ class Folder:
     def named(self, place: Passage) -> str:
         """By its path from the folder, or by its name alone."""
         where, wanted = f"{self.options.article}, line {place.line + 1}", tidy(place.wish)
-        paths = {name: f"/{tidy(os.path.abspath(self.path))}/{name}".lower() for name in self.files}
-        if wanted in paths:
+        if wanted in self.files:
             return wanted
-        fitting = [name for name in paths if paths[name].endswith(f"/{wanted}".lower())]
+        top = tidy(os.path.abspath(self.path))
+        fitting = [name for name in self.files if f"/{top}/{name}".lower().endswith(f"/{wanted}".lower())]
         if len(fitting) > 1:
             raise Refusal(f"{where}: {wanted} could be {fitting[0]} or {fitting[1]}; give its folder too")
         if not fitting:

@@ -96,7 +96,7 @@ class Earlier:
             last = next((i for i, own in enumerate(article.lines) if file and file in own), place.line)
             wish = marker_line(one["wish"], article.path) if one["wish"] else ""
             added += [(place, line), (Passage("", "", last, place.indent), wish)]
-        return Article(article.with_lines(added), article.path) if added else article
+        return Article(article.with_lines(added), article.path)
 
     def bring_pictures(self, shelf: Shelf) -> None:
         for one in self.places:

@@ -3,7 +3,7 @@
 What is learnt of a photograph is kept in MINDSEYE_CACHE under its content, so it serves every article and any name.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mindseye.console import Refusal, say
@@ -18,12 +18,11 @@ from mindseye.stage.code import imported_by
 import numpy as np
 
 
-def in_folder(folder: Path, but: Sequence[Path] = (), names_not: Collection[str] = ()) -> list[Photo]:
-    """All its photographs, apart from our own copies: those in the folders `but`, and those named `names_not`."""
+def in_folder(folder: Path, but: Sequence[Path] = ()) -> list[Photo]:
+    """All its photographs, apart from our own copies in the folders `but`."""
     inside = [other.resolve() for other in but if folder.resolve() in other.resolve().parents]
     ours = [folder / other.relative_to(folder.resolve()) for other in inside]
-    files = [path for path in picture_files(folder) if path.name not in names_not]
-    return distinct([path for path in files if not any(map(path.is_relative_to, ours))])
+    return distinct([path for path in picture_files(folder) if not any(map(path.is_relative_to, ours))])
 
 
 def distinct(paths: list[Path]) -> list[Photo]:
