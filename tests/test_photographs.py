@@ -173,6 +173,17 @@ def test_a_cameras_boilerplate_is_no_caption(stored):
     assert captions.embedded_caption(captioned("a.jpg", 0, stored)) == ""
 
 
+@pytest.mark.parametrize("captioner", ["blip", "pocket:blip2"])
+def test_a_captioner_that_is_asked_nothing_writes_alt_text_too(captioner, model, capsys):
+    Path("photos").mkdir()
+    photograph("photos/a.jpg", 0)
+    POST.write_text("<!-- picture: a.jpg -->")
+    run(
+        f"illustrate post.md --photos photos --in-place --captioner {model('blip') if captioner == 'blip' else captioner}"
+    )
+    assert "Describing 1" in capsys.readouterr().out and re.fullmatch(r"!\[.+\]\(.+\.jpg\)", POST.read_text())
+
+
 def test_a_caption_may_be_in_xmp_iptc_or_exif():
     for stored in ("Café – Zürich".encode(), "Café – Zürich".encode("cp1252")):
         assert captions.embedded_caption(captioned("a.jpg", 0, stored)) == "Café – Zürich"

@@ -18,7 +18,7 @@ from PIL import ExifTags, IptcImagePlugin
 
 OPENING = " A photograph of"  # left to itself, the model lists "trees, grass and the sky", or invents what signs say
 # The likeliest whole sentence. It is short, and the longer the model goes on, the more it invents.
-SEARCH = {"num_beams": 4, "length_penalty": 0.0, "no_repeat_ngram_size": 3, "stop_strings": "."}
+SEARCH = {"num_beams": 4, "length_penalty": 0.0, "no_repeat_ngram_size": 3}
 # It miscounts. And in "A photograph of a man is hanging on a wall", the verb belongs to the opening.
 DOUBTFUL = re.compile(r"^(?:\d+|three|four|five|six) |(?: that| which)? is \w+(?:ed|en|ing|own|ible)\b[^.]*")
 XMP = rb"<\w+:(?:AltTextAccessibility|description)\b[^>]*>\s*<rdf:Alt\b[^>]*>\s*<rdf:li\b[^>]*>([^<]*)"
@@ -54,7 +54,7 @@ def alt_texts(paths: list[Path], options: Any) -> list[str]:
         say(f"Describing {len(due)} photographs that have no caption, with {model.name}")
         captioner = Captioner(model, hardware.device(options.device), OPENING)
         for (path,) in batches(due, 1, "describing"):
-            (answer,) = captioner([reduced(path, 1024)], tokenizer=captioner.processor.tokenizer, **SEARCH)
+            (answer,) = captioner([reduced(path, 1024)], stopping_criteria=[captioner.at_full_stop], **SEARCH)
             text = DOUBTFUL.sub("", answer)
             said.add({file_digest(path): text[:1].upper() + text[1:]})
     return [own[path] or said[file_digest(path)] for path in paths]

@@ -86,6 +86,10 @@ class Captioner:
             self.question = self.processor.apply_chat_template(messages, add_generation_prompt=True) + opening
             self.processor.image_processor.do_image_splitting = False  # else each picture is read as 17 tiles
 
+    def at_full_stop(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        """A stopping criterion for generate(). Its own stop_strings does not work with every tokenizer."""
+        return torch.tensor(["." in last for last in self.processor.batch_decode(ids[:, -1:])], device=ids.device)
+
     @torch.no_grad()
     def __call__(self, pictures: list[Image.Image], **search: Any) -> list[str]:
         """Greedy, unless `search` has other settings for the model's generate()."""
