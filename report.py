@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from mindseye.console import Refusal, say
+from mindseye.formats.files import ESCAPED
 from mindseye.formats.records import Record
 from mindseye.formats.runs import Group, Ids, ScoreFile, common_ids, grouped, read_runs
 from mindseye.formats.scores import Scores
@@ -219,7 +220,7 @@ def main(options: Options, stage: Stage) -> None:
         text = EXPORTS[suffix](tables)
     else:
         text = report_page(sections, options.examples)
-    stage.save(Record(), lambda draft: draft.write_bytes(text.encode()))
+    stage.save(Record(), lambda draft: draft.write_bytes(text.encode(errors=ESCAPED)))
     say(f"{options.out}: {len(runs)} runs")
 
 

@@ -80,6 +80,16 @@ def test_a_copy_that_the_writer_changed_is_not_overwritten(command, file, has_re
     assert "edited by hand" in refused(command) and "Flame" in file.read_text()
 
 
+@pytest.mark.parametrize("damage", ["<<<<<<< HEAD", "[1]", "[" * 100_000], ids=range(3))
+def test_a_damaged_receipt_is_as_a_lost_one(command, damage):
+    run(command)
+    (FOLDER / "written.json").write_text(damage)
+    run(command)
+    (FOLDER / "written.json").write_text(damage)
+    edit(COPY, "Fire", "Flame")
+    assert "edited by hand" in refused(command) and "Flame" in COPY.read_text()
+
+
 def test_a_copy_may_be_put_over_the_source(command):
     run(command)
     edit(COPY, "Fire", "Flame")

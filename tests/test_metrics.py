@@ -251,3 +251,14 @@ def test_the_floor_does_not_undo_the_shuffling_of_pictures():
     write_rows("texts.jsonl", [{"id": name, "text": text} for name, text in zip(subjects, shown, strict=True)])
     run("metrics texts.jsonl --rows rows.jsonl --only cider --out s.json")
     assert stored("s.json")["scores"]["cider"] == stored("s.json")["floor"]["cider"] == 0
+
+
+def test_a_lone_cr_does_not_shift_the_texts_below_it():
+    score = f"--rows {HARD}/scores/stray-cr.rows.jsonl --only cider --out s.json"
+    given = (HARD / "scores/stray-cr.texts.txt").read_bytes()
+    for content in (given, given.replace(b"\n", b"\r\n"), given.replace(b"\r", b" ").replace(b"\n", b"\r")):
+        Path("t.txt").write_bytes(content)
+        run(f"metrics t.txt {score}")
+        assert stored("s.json")["scores"]["cider"] == pytest.approx(7.5)
+    Path("t.txt").write_bytes(given[:-1])  # four texts if the CR ends a line, and three if not
+    assert refused(f"metrics t.txt {score}").startswith("t.txt, line 1: a lone carriage return")

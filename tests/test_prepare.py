@@ -217,3 +217,50 @@ def test_a_held_file_does_not_outlive_its_split_and_corrections_stay(capsys):
     edit("r.jsonl", "two", "2wo")
     run(command)
     assert "edited since" in refused(f"{command} --fraction 0.5") and lines("r.jsonl")[1]["text"] == "2wo"
+
+
+KITE = ["A kite flies over the beach.", "She flies her kite on the beach."]
+
+
+@pytest.mark.parametrize(("name", "references"), [("hub", [KITE, ["He slices bread with a knife."]]), ("gem", [KITE])])
+def test_commongen_as_the_hub_exports_it(name, references):
+    run(f"prepare commongen {HARD}/tables/commongen-{name}.jsonl --out rows.jsonl")
+    assert [row["references"] for row in lines("rows.jsonl")] == references
+    assert lines("rows.jsonl")[0]["text"] == "kite fly beach"
+
+
+def test_commongens_concepts_in_any_order_are_one_row_and_a_target_counts_once(capsys):
+    first = {"concepts": ["kite", "fly"], "target": KITE[0], "references": KITE}
+    write_rows("t.jsonl", [first, {"concepts": ["fly", "kite"], "target": "Kites fly.", "sentence": "Unread."}])
+    run("prepare commongen t.jsonl --out rows.jsonl")
+    assert [row["references"] for row in lines("rows.jsonl")] == [[*KITE, "Kites fly."]]
+    assert "not used: sentence" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--reference-column caption", "--text-column caption --reference-column caption"]
+)
+def test_a_line_for_each_caption_makes_a_row_for_each_picture(flags):
+    run(f"prepare table {HARD}/tables/captions.csv {flags} --out rows.jsonl")
+    assert [(Path(row["image"]).name, row["references"]) for row in lines("rows.jsonl")] == [
+        ("red.jpg", ["A red square .", "A plain red picture ."]),
+        ("blue.jpg", ["A blue square .", "A plain blue picture ."]),
+    ]
+
+
+def test_captions_may_be_numbered_and_apart_and_their_pictures_elsewhere():
+    Path("t.csv").write_text("id,image,caption\n1,red.jpg,A\n2,blue.jpg,B\n3,red.jpg,C\n")
+    run(f"prepare table t.csv --images {HARD}/tables/img --out rows.jsonl")
+    assert [row["references"] for row in lines("rows.jsonl")] == [["A", "C"], ["B"]]
+    assert all(Path(row["image"]).is_file() for row in lines("rows.jsonl"))
+
+
+@pytest.mark.parametrize("content", [b"text\none\rtwo\nthree\n", b"title,text\r\na,one\rb,two\r\nc,three\r\n"])
+def test_a_lone_cr_makes_no_row_of_a_table(content):
+    Path("t.csv").write_bytes(content)
+    message = refused("prepare table t.csv --out rows.jsonl")
+    assert message.startswith("t.csv, line 2: ") and "lone carriage return" in message
+    for end in (b"\r", b"\r\r\n"):
+        Path("t.csv").write_bytes(end.join([b"text", b"one", b'"two\rlines"', b""]))
+        run("prepare table t.csv --out rows.jsonl")
+        assert [row["text"].split() for row in lines("rows.jsonl")] == [["one"], ["two", "lines"]]

@@ -16,7 +16,7 @@ from mindseye.articles.layout import Layout
 from mindseye.articles.shelf import Shelf
 from mindseye.console import Refusal, say
 from mindseye.formats.files import cache_folder, digest, relative, write_text
-from mindseye.formats.text import read_text
+from mindseye.formats.text import parse_json, read_text
 
 # Without the record, their pictures are known by these names: words-1a2b3c4d.jpg, STEM.pictures/0123456789abcdef.png.
 STEM = re.compile(
@@ -43,8 +43,8 @@ class Earlier:
         path = next(filter(Path.exists, map(self.file, ("prompts.txt.json", "illustrated.md.json"))), None)
         self.is_due = bool(path) and not self.file("upgraded").exists()
         try:
-            self.record = json.loads(path.read_bytes()) if path else {}
-            self.places = self.read(layout.root) if self.is_due else json.loads(self.text_of("upgraded") or "[]")
+            self.record = parse_json(path.read_bytes()) if path else {}
+            self.places = self.read(layout.root) if self.is_due else parse_json(self.text_of("upgraded") or "[]")
         except (ValueError, TypeError, KeyError, AttributeError):
             raise Refusal(f"{path}: damaged, or not an earlier mindseye's record; move it away") from None
         files = [one.get("file") for one in [*self.record.get("made", {}).values(), *self.places]]
@@ -60,7 +60,7 @@ class Earlier:
         flags = [flag(name, str(value), root) for name, value in SETTING.findall(prompts) or settings.items() if value]
         say(f"{self.file('prompts.txt')} is read for the last time. Its settings, as flags: {''.join(flags).strip()}")
         edits = {(id.lower(), part.lower()): " ".join(words.split()) for id, part, words in EDIT.findall(prompts)}
-        index = [json.loads(line) for line in self.text_of("pictures/index.jsonl").split("\n") if line]
+        index = [parse_json(line) for line in self.text_of("pictures/index.jsonl").split("\n") if line]
         drawn = {entry["id"]: entry for entry in index if entry["file"]}
         places = record.get("places") or {id: {"passage": record["passages"][id]} for id in record.get("ids", [])}
         found = []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mindseye.console import Refusal, say
 from mindseye.formats import records
-from mindseye.formats.files import digest, file_digest
+from mindseye.formats.files import ESCAPED, digest, file_digest
 from mindseye.formats.rows import Row
 from mindseye.stage.stage import Stage
 
@@ -47,7 +47,7 @@ def write_rows(
 ) -> tuple[records.Prepared, int]:
     """A row at a time, since WIT's are never all in memory. Returns their record, and their number of words."""
     ids, text_digests, words = [], [], 0
-    with draft.open("w", encoding="utf-8", newline="\n") as file:
+    with draft.open("w", encoding="utf-8", errors=ESCAPED, newline="\n") as file:
         for row in rows:
             file.write(json.dumps(row.stored(out.parent), ensure_ascii=False) + "\n")
             ids.append(row.id)

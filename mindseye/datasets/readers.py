@@ -12,8 +12,8 @@ from mindseye.console import Refusal, listed, say
 from mindseye.formats.folders import named_by_id, picture_files
 from mindseye.formats.pictures import SUFFIXES
 from mindseye.formats.rows import MAX_FILE_MEGABYTES, read_objects
-from mindseye.formats.tables import column, read_table
-from mindseye.formats.text import read_text
+from mindseye.formats.tables import column, has_a_layout, read_table
+from mindseye.formats.text import parse_json, read_text
 
 Dropped = Counter[str]
 # A row's fields, after the place to name in a message. Rows with the same `family` stay on one side of a split.
@@ -33,6 +33,12 @@ def expecting(where: object, layout: str) -> Iterator[None]:
 
 def tidy(text: str) -> str:
     return " ".join(text.split())
+
+
+def as_list(value: Any) -> list[Any]:
+    if value in (None, ""):
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def name_unused(path: Path, columns: set[str]) -> None:
@@ -55,7 +61,7 @@ def activitynet(path: Path, dropped: Dropped) -> Found:
 
 def rocstories(path: Path, dropped: Dropped) -> Found:
     columns, unused = ["storyid", "storytitle", *(f"sentence{n}" for n in range(1, 6))], set[str]()
-    for where, cells in read_table(path, columns, [], dropped):
+    for where, cells in read_table(path, [columns], [], dropped):
         unused |= cells.keys() - set(columns)
         id, title, first, *rest = (tidy(cells[name]) for name in columns)
         if first and all(rest):
@@ -67,12 +73,24 @@ def rocstories(path: Path, dropped: Dropped) -> Found:
 
 
 def commongen(path: Path, dropped: Dropped) -> Found:
+    """Its authors' files have `concept_set` and `scene`. The hub's have `concepts`, and `target` or `references`."""
     sentences: dict[str, list[str]] = defaultdict(list)  # a concept set is scored against all its sentences
+    first_order, unused = dict[frozenset[str], str](), set[str]()
     for where, item in read_objects(path):
+        unused |= item.keys() - {"concept_set", "concepts", "scene", "target", "references"}
         with expecting(where, "CommonGen's rows"):
-            concepts, scene = tidy(item["concept_set"]), item.get("scene") or []  # the test split has no scenes
+            if "concepts" in item and "concept_set" not in item:
+                words = re.findall(r"[^\s,#]+", " ".join(as_list(item["concepts"])))
+                concepts = first_order.setdefault(frozenset(words), "#".join(words))
+            else:
+                concepts = tidy(item["concept_set"])
             dropped["joined to an earlier row of the same concepts"] += concepts in sentences
-            sentences[concepts] += map(tidy, [scene] if isinstance(scene, str) else scene)
+            own = sentences[concepts]
+            own += map(tidy, as_list(item.get("scene")))  # the test split has none
+            for sentence in map(tidy, as_list(item.get("references")) + as_list(item.get("target"))):
+                if sentence not in own:  # the target may be one of the references
+                    own.append(sentence)
+    name_unused(path, unused)
     for concepts, references in sentences.items():
         words = re.sub(r"_[NV]\b", "", concepts).split("#")
         family = " ".join(sorted(words))
@@ -81,29 +99,47 @@ def commongen(path: Path, dropped: Dropped) -> Found:
 
 def table(path: Path, dropped: Dropped, text_column: str | None, reference_column: str | None) -> Found:
     text = column(text_column or "text")
-    references = [column(reference_column)] if reference_column else ["references", "caption"]
+    usual = [name for name in ("references", "caption") if name != text]
+    references = [column(reference_column)] if reference_column else usual
     others = [name for name in ("id", "title", "heading", "image") if name != text and name not in references]
-    references = [name for name in references if name != text]
-    needed = [text, *references] if reference_column else [text]
+    layouts = [list(dict.fromkeys([text, *references])) if reference_column else [text]]
+    if not text_column:  # captioned pictures need no text
+        layouts += [["image", name] for name in references]
     if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
         items = [(where, by_column(where, item)) for where, item in read_objects(path)]
         present = dict.fromkeys(name for _, item in items for name in item)
-        if any(name not in present for name in needed):
-            raise Refusal(f"{path}: expected the fields {', '.join(needed)}, but found: {', '.join(present)}")
+        if not has_a_layout(present, layouts):
+            raise Refusal(f"{path}: expected the fields {', '.join(layouts[0])}, but found: {', '.join(present)}")
     else:
-        items = list(read_table(path, needed, [*references, *others], dropped))
+        items = list(read_table(path, layouts, [*references, *others], dropped))
 
+    rows = []
     for where, item in items:
         fields = {name: item.get(name) for name in others} | {"text": item.get(text)}
-        cells = [item.get(name) for name in references]
-        fields["references"] = [one for cell in cells for one in (cell if isinstance(cell, list) else [cell])]
+        fields["references"] = [one for name in references for one in as_list(item.get(name))]
         if fields["text"] is None or not str(fields["text"]).strip():
             fields["text"] = ""
         if fields["text"] == "" and not fields.get("image"):
             dropped["no text and no image"] += 1
         else:
-            yield where, fields
+            rows.append((where, fields))
     name_unused(path, {name for _, item in items for name in item} - {text, *references, *others})
+    return a_row_a_picture(rows, text in references, dropped)
+
+
+def a_row_a_picture(lines: list[tuple[str, dict[str, Any]]], text_is_caption: bool, dropped: Dropped) -> Found:
+    """Lines of one picture that differ only in their captions are one row. The first gives its id and its text."""
+    rows: dict[str, tuple[str, dict[str, Any]]] = {}
+    for where, fields in lines:
+        only_captions = text_is_caption or fields["text"] == ""  # then an id numbers the captions
+        telling = ["image", "title", "heading"] if only_captions else ["image", "title", "heading", "id", "text"]
+        key = repr([fields.get(name) for name in telling]) if fields.get("image") and fields["references"] else where
+        if key in rows:
+            rows[key][1]["references"] += fields["references"]
+            dropped["joined to an earlier row of the same picture"] += 1
+        else:
+            rows[key] = (where, fields)
+    yield from rows.values()
 
 
 def by_column(where: str, item: dict[str, Any]) -> dict[str, Any]:
@@ -135,11 +171,9 @@ def coco_files(names: dict[str, str], images: Path) -> dict[str, Path]:
 
 def captioned(kind: str, path: Path, images: Path, dropped: Dropped) -> Found:
     """COCO and VIST: a row a photograph."""
-    if not images.is_dir():
-        raise Refusal(f"{images}: no such folder")
     captions: dict[str, list[str]] = defaultdict(list)
     with expecting(path, "COCO's captions" if kind == "coco" else "VIST's story-in-sequence"):
-        data = json.loads(read_text(path, MAX_FILE_MEGABYTES), parse_constant=lambda _: None)
+        data = parse_json(read_text(path, MAX_FILE_MEGABYTES), parse_constant=lambda _: None)
         if kind == "coco":
             names: dict[str, str] = {}
             for image in data["images"]:

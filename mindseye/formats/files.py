@@ -16,6 +16,8 @@ from filelock import FileLock, Timeout
 
 WORTH_REMEMBERING = 200_000  # bytes; a smaller file is read as quickly as a note of its digest
 SETTLED = 2 * 10**9  # nanoseconds; a file written again within one tick of a coarse clock keeps its times
+# A byte of a file's name that is not UTF-8 is written as \udce9 or the like. From JSON, that reads back as the byte.
+ESCAPED = "backslashreplace"
 
 
 def cache_folder() -> Path:
@@ -85,11 +87,11 @@ def whole(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with whole(path) as draft:
-        draft.write_bytes(text.encode())
+        draft.write_bytes(text.encode(errors=ESCAPED))
 
 
 def write_lines(path: Path, objects: Iterable[dict[str, Any]]) -> None:
-    with whole(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+    with whole(path) as draft, draft.open("w", encoding="utf-8", errors=ESCAPED, newline="\n") as file:
         file.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in objects)
 
 

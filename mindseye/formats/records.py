@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from mindseye.console import Refusal
 from mindseye.formats.files import digest, file_digest, hidden, remove, write_text
 from mindseye.formats.rows import Row
+from mindseye.formats.text import parse_json
 
 import msgspec
 
@@ -154,7 +155,7 @@ def record_path(output: Path) -> Path:
 
 def parse(path: Path, kind: type[R]) -> R:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = parse_json(path.read_bytes())
         if fields["format"] > FORMAT:
             raise Refusal(f"{path}: format {fields['format']} needs a newer mindseye")
         return msgspec.convert(fields | {"stage": fields["stage"]}, kind)
@@ -240,7 +241,7 @@ def write(out: Path, record: Record) -> None:
 
 
 def amend(out: Path, **fields: Any) -> None:
-    stored = json.loads(record_path(out).read_bytes())
+    stored = parse_json(record_path(out).read_bytes())
     if (amended := stored | msgspec.to_builtins(fields)) != stored:
         write_text(record_path(out), as_json(amended))
 

@@ -1,6 +1,7 @@
 """Rows: the one schema that every data set is brought to, as JSON Lines."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 
 from mindseye.console import Refusal
 from mindseye.formats.files import digest, relative
-from mindseye.formats.text import read_text, split_lines
+from mindseye.formats.text import LONE_CR, parse_json, read_text, split_lines
 
 MAX_FILE_MEGABYTES = 4000  # WIT's training rows take about 500
 MAX_ROW_CHARACTERS = 1_000_000
+FILE_NAMES = ("image", "photo")  # keys whose values need not be UTF-8
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +44,11 @@ def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         if not line.strip():
             continue
         try:
-            value = json.loads(line, parse_constant=lambda _: None)  # NaN is how pandas writes an absent value
-            if "\\ud" in line.lower():
-                json.dumps(value, ensure_ascii=False).encode()  # half a surrogate pair is not text
-        except (ValueError, RecursionError) as error:
+            value = parse_json(line, parse_constant=lambda _: None)  # NaN is how pandas writes an absent value
+            if "\\ud" in line.lower() and isinstance(value, dict):
+                texts = {key: item for key, item in value.items() if key not in FILE_NAMES}
+                json.dumps(texts, ensure_ascii=False).encode()  # half a surrogate pair is not text
+        except ValueError as error:
             raise Refusal(f"{where}: not valid JSON ({getattr(error, 'msg', error)})") from None
         if not isinstance(value, dict):
             raise Refusal(f'{where}: expected one object a line, such as {{"text": "..."}}')
@@ -91,13 +94,24 @@ def read_rows(path: Path, need: Iterable[str] = ()) -> list[Row]:
     return to_rows(read_objects(path), path.parent, need)
 
 
+def plain_texts(path: Path, count: int) -> list[str]:
+    """A text a line. A lone CR among other line ends is part of its text, if that gives the `count` expected."""
+    content = read_text(path, MAX_FILE_MEGABYTES)
+    lines = re.split(r"\r*\n", content) if "\n" in content.rstrip() else split_lines(content)
+    if not lines[-1]:  # the last line's end does not begin another
+        lines.pop()
+    while len(lines) > count and not lines[-1].strip():  # a blank line before these is an empty text
+        lines.pop()
+    doubtful = [number for number, line in enumerate(lines, 1) if "\r" in line.strip()]
+    if doubtful and len(lines) != count:
+        raise Refusal(f"{path}, line {doubtful[0]}: {LONE_CR}")
+    return [line.replace("\r", " ").strip() for line in lines]
+
+
 def read_texts(path: Path, rows: list[Row], rows_path: Path) -> dict[str, str]:
     """Texts by row id, from JSON Lines or from a plain file with a text a line. Without ids they go by their order."""
     if path.suffix.lower() in (".txt", ".text", ""):
-        lines = split_lines(read_text(path, MAX_FILE_MEGABYTES))
-        while len(lines) > len(rows) and not lines[-1].strip():  # a blank line before these is an empty text
-            lines.pop()
-        objects = [(str(path), {"text": line.strip()}) for line in lines]
+        objects = [(str(path), {"text": text}) for text in plain_texts(path, len(rows))]
     else:
         objects = list(read_objects(path))
     texts = to_rows(objects, path.parent)

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mindseye.console import Refusal
+from mindseye.formats.files import ESCAPED
 from mindseye.formats.records import Model, Run
+from mindseye.formats.text import parse_json
 
 import msgspec
 
@@ -43,11 +45,11 @@ class Scores:
 
 def read_scores(path: Path) -> Scores:
     try:
-        return msgspec.convert(json.loads(path.read_bytes()), Scores)
+        return msgspec.convert(parse_json(path.read_bytes()), Scores)
     except (ValueError, msgspec.ValidationError):
         raise Refusal(f"{path}: not a file of scores, or a damaged one; run metrics.py again") from None
 
 
 def write_scores(path: Path, scores: Scores) -> None:
-    with path.open("w", encoding="utf-8") as file:
+    with path.open("w", encoding="utf-8", errors=ESCAPED) as file:
         json.dump(msgspec.to_builtins(scores), file, indent=1, ensure_ascii=False, allow_nan=False)

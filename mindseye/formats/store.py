@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mindseye.formats.text import parse_json
+
 
 def append(file: Path, results: dict[str, Any]) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -17,7 +19,7 @@ def appended(file: Path) -> dict[str, Any]:
     with file.open("rb") as lines:
         for line in lines:
             with suppress(ValueError):  # a line that a kill or a full disk cut short
-                results.update(json.loads(line))
+                results.update(parse_json(line))
     return results
 
 

@@ -4,12 +4,12 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from mindseye.console import Refusal, say
 from mindseye.formats.rows import MAX_FILE_MEGABYTES, MAX_ROW_CHARACTERS
-from mindseye.formats.text import read_text
+from mindseye.formats.text import LONE_CR, read_text
 
 SEPARATORS = "\t,;|"  # a lone column counts as tab-separated, so its commas stay
 ABSENT = ("NaN", "nan")
@@ -29,16 +29,20 @@ def filled(line: str, separator: str) -> list[str]:
     return [column(cell) for cell in split(line, separator) if cell.strip()]
 
 
-def find_header(path: Path, lines: list[str], needed: Sequence[str], optional: Sequence[str]) -> tuple[int, str]:
+def has_a_layout(columns: Collection[str], layouts: list[list[str]]) -> bool:
+    return any(set(needed) <= set(columns) for needed in layouts)
+
+
+def find_header(path: Path, lines: list[str], layouts: list[list[str]], optional: Sequence[str]) -> tuple[int, str]:
     """The header's place and its separator. It is the first line with the needed names, and only titles are above."""
     found = []
     for i, line in enumerate(lines[:20]):
-        fitting = [separator for separator in SEPARATORS if set(needed) <= set(filled(line, separator))]
+        fitting = [separator for separator in SEPARATORS if has_a_layout(filled(line, separator), layouts)]
         if fitting:
             found.append((i, max(fitting, key=lambda separator: len(split(line, separator)))))
 
     def known(i: int, separator: str) -> int:
-        return len({*needed, *optional}.intersection(filled(lines[i], separator)))
+        return len(set(optional).union(*layouts).intersection(filled(lines[i], separator)))
 
     if len(found) > 1 and len(filled(lines[found[0][0]], found[0][1])) == 1 and known(*found[1]) > 1:
         del found[0]  # a title that is just the word "Text"
@@ -48,7 +52,7 @@ def find_header(path: Path, lines: list[str], needed: Sequence[str], optional: S
         if known(i, separator) > 1 or len(above) < len(filled(lines[i], separator)):  # else it is a row among rows
             return i, separator
     first = next(line for line in lines if line.strip()).strip()[:200]
-    raise Refusal(f"{path}: expected the columns {', '.join(needed)}, but found: {first}")
+    raise Refusal(f"{path}: expected the columns {', '.join(layouts[0])}, but found: {first}")
 
 
 def quotes_are_text(lines: list[str]) -> bool:
@@ -76,10 +80,14 @@ def records(path: Path, lines: list[str], separator: str, skipped: int) -> Itera
     quoting = csv.QUOTE_NONE if as_typed else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=separator != "\t", strict=True)  # type: ignore[arg-type]
     columns, start, unclosed = len(filled(lines[0], separator)), 0, None
+    last_filled = max(i for i, line in enumerate(lines) if line.strip())
     try:
         for cells in reader:
             where, (first, *rest) = f"{path}, line {skipped + start + 1}", lines[start : reader.line_num]
             start = reader.line_num
+            is_last = start > last_filled
+            if cells and not is_last and lines[start - 1].endswith("\r") != lines[0].endswith("\r"):
+                raise Refusal(f"{where}: ends unlike the header, so one of the two has {LONE_CR}")
             if looks_like_a_row(first, separator, columns) and any(
                 looks_like_a_row(x, separator, columns) for x in rest
             ):
@@ -96,11 +104,12 @@ def records(path: Path, lines: list[str], separator: str, skipped: int) -> Itera
 
 
 def read_table(
-    path: Path, needed: Sequence[str], optional: Sequence[str], dropped: Counter[str]
+    path: Path, layouts: list[list[str]], optional: Sequence[str], dropped: Counter[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row by column name, after the place to name in a message."""
-    lines = io.StringIO(read_text(path, MAX_FILE_MEGABYTES), newline="").readlines()
-    start, separator = find_header(path, lines, needed, optional)
+    """Each row by column name, after the place to name in a message. It must have all the columns of one layout."""
+    text = read_text(path, MAX_FILE_MEGABYTES).replace("\r\r\n", "\r\n")  # as Python's csv writes them on Windows
+    lines = io.StringIO(text, newline="").readlines()
+    start, separator = find_header(path, lines, layouts, optional)
     rows = records(path, lines[start:], separator, start)
     where, names = next(rows)
     header = [column(name) for name in names]

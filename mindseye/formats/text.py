@@ -3,12 +3,14 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from mindseye.console import Refusal, say
 
 # Python's "surrogateescape" sets aside each byte that is not UTF-8 as one of these characters.
 STRAY_BYTE = re.compile("[\udc80-\udcff]")
 AS_WINDOWS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
+LONE_CR = "a lone carriage return (CR), which may or may not end the line; delete it, or make it a line break"
 
 
 def read_text(path: Path, max_megabytes: int) -> str:
@@ -32,6 +34,14 @@ def read_text(path: Path, max_megabytes: int) -> str:
         sample = " ".join(text[max(0, stray.start() - 15) : stray.end() + 15].split())
         say(f'{path}, line {line}: not UTF-8, so Windows-1252 is assumed: "{sample}". If that is wrong, save as UTF-8.')
     return text
+
+
+def parse_json(content: str | bytes, **settings: Any) -> Any:
+    """Whatever is wrong with it is a ValueError."""
+    try:
+        return json.loads(content, **settings)
+    except RecursionError:
+        raise json.JSONDecodeError("nested too deeply", "", 0) from None
 
 
 def split_lines(text: str) -> list[str]:
