@@ -16,6 +16,7 @@
 Writes rows (.jsonl), and says what it kept and what it dropped.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,7 +47,7 @@ class Options:
     out: Path
     """The rows (.jsonl); for pocket, a folder."""
     images: Path | None = None
-    """For coco and vist: the folder of photographs."""
+    """The folder of photographs, for coco and vist. For table, the default is the table's own folder."""
     text_column: str | None = None
     """For table: the column that is the text. Default: text. Columns id, title, heading and image are used too."""
     reference_column: str | None = None
@@ -59,6 +60,8 @@ class Options:
     """First set up to this many rows aside in STEM.held.jsonl: the same for any seed, and unlike the rest."""
     models: PresetName | None = None
     """A preset of models for the later stages to use."""
+    limit: Count | None = None
+    """For wit: stop reading once this many rows have passed the filters. --fraction keeps its share of them."""
     instance_filter: bool = True
     """For wit: drop people, cities, films and the paper's other types, by asking Wikipedia and Wikidata."""
     download: bool = True
@@ -78,8 +81,12 @@ class Options:
             raise Refusal(f"prepare.py {self.set} takes one SOURCE{' or more' if self.set == 'wit' else ''}")
         if (self.text_column or self.reference_column) and self.set != "table":
             raise Refusal("--text-column and --reference-column are for prepare.py table")
-        if (self.set in ("coco", "vist")) != bool(self.images):
-            raise Refusal("--images, the folder of photographs, goes with prepare.py coco and vist, and they need it")
+        if (self.set in ("coco", "vist")) != bool(self.images) and self.set != "table":
+            raise Refusal("--images, the folder of photographs, goes with coco and vist, which need it, and with table")
+        if self.images and not self.images.is_dir():
+            raise Refusal(f"{self.images}: no such folder")
+        if self.limit and self.set != "wit":
+            raise Refusal("--limit is for prepare.py wit; --fraction keeps a share of any set")
         if self.set == "pocket" and (self.hold_out or self.fraction < 1):
             raise Refusal("--hold-out and --fraction are not for prepare.py pocket, which writes its own splits")
         if self.set == "wit" and (self.instance_filter or self.download) and not self.contact:
@@ -93,7 +100,7 @@ Split = tuple[Iterable[Row], Iterable[Row] | None]  # the rows, and those held o
 
 def read(options: Options, dropped: Dropped) -> Found:
     path = options.source[0]
-    if options.images:
+    if options.images and options.set != "table":
         return readers.captioned(options.set, path, options.images, dropped)
     if options.set == "table":
         return readers.table(path, dropped, options.text_column, options.reference_column)
@@ -103,7 +110,7 @@ def read(options: Options, dropped: Dropped) -> Found:
 
 def from_file(options: Options, dropped: Dropped) -> Split:
     found = list(read(options, dropped))
-    rows = to_rows(found, options.source[0].parent)
+    rows = to_rows(found, options.images or options.source[0].parent)
     held: set[str] = set()
     if options.hold_out:
         held = held_out(rows, [fields.get("family", "") for _, fields in found], options.hold_out)
@@ -127,8 +134,9 @@ def from_shards(options: Options, dropped: Dropped) -> Split:
 
     entries: Iterable[wit.Entry] = wit.entries(options.source, dropped)
     if not options.hold_out:  # sampling first saves look-ups
-        return as_rows(drawable(wit.sampled(entries, options.fraction, options.seed, dropped))), None
-    entries = list(drawable(entries))
+        sample = drawable(wit.sampled(entries, options.fraction, options.seed, dropped))
+        return as_rows(wit.first(sample, options.limit and math.ceil(options.limit * options.fraction))), None
+    entries = list(wit.first(drawable(entries), options.limit))
     pictures = [entry.image_url.partition("//")[2] for entry in entries]
     held = held_out([entry.row for entry in entries], pictures, options.hold_out)
     rest = wit.sampled(

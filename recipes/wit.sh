@@ -7,6 +7,7 @@
 #   MODELS=paper WIT=shards/ CONTACT=you@example.org GILL=pretrained_ckpt.pth.tar recipes/wit.sh
 #
 # WIT       the folder of wit_v1.{train,val,test}.all-*.tsv.gz; or DATA, a folder with train, val and test.jsonl
+# TRAIN_ROWS   how many of WIT's training rows to take, or all. Default: 359800, as in the paper; they need 43 GB
 # GILL      GILL's released checkpoint. Without it, a GILL is first trained here on captions alone
 # LLMS      GILL's own LM, then any others to train from scratch. Default: the preset's; for paper, OPT and Vicuna
 # PROMPTS   which of the paper's three instructions to compare. Default: 1; with PHOTOS, "1 2 3"
@@ -18,7 +19,7 @@
 # PREPARE, ENCODE, TUNE, DRAW, FIND, SCORE   more flags for prepare, features, wit_finetune, wit_images, retrieve, metrics
 set -euo pipefail
 ROOT=$(dirname "$0")/..
-MODELS=${MODELS:-pocket} OUT=${OUT:-out/wit}
+MODELS=${MODELS:-pocket} OUT=${OUT:-out/wit} TRAIN_ROWS=${TRAIN_ROWS:-359800}
 [ -n "${PHOTOS:-}" ] && : "${PROMPTS:=1 2 3}" "${EXTRAS=truncate title scene}"
 if [ "$MODELS" = paper ]; then
   : "${LLMS:=facebook/opt-6.7b lmsys/vicuna-7b-v1.5}" "${EXTRAS=}"
@@ -36,7 +37,9 @@ if [ -n "${WIT:-}" ]; then
   [ -n "${PHOTOS:-}" ] && SPLITS=test || SPLITS="train val test"
   for SPLIT in $SPLITS; do
     [ $SPLIT = test ] && PICTURES=--download || PICTURES=--no-download
-    stage prepare.py wit "$WIT"/wit_v1.$SPLIT.all-*-of-*.tsv.gz $PICTURES --contact "${CONTACT:?}" --out "$DATA/$SPLIT.jsonl" ${PREPARE:-}
+    [ $SPLIT = train ] && [ "$TRAIN_ROWS" != all ] && LIMIT=--limit=$TRAIN_ROWS || LIMIT=""
+    stage prepare.py wit "$WIT"/wit_v1.$SPLIT.all-*-of-*.tsv.gz $PICTURES $LIMIT --contact "${CONTACT:?}" \
+      --out "$DATA/$SPLIT.jsonl" ${PREPARE:-}
   done
 elif [ -z "${DATA:-}" ]; then
   DATA=$OUT/data

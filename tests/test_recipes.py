@@ -48,6 +48,12 @@ def test_the_cut_is_for_vicuna_alone_and_the_paper_preset_asks_for_mauve():
     assert sum("--also mauve" in command for command in commands_of("inlg.sh", "rocstories")) == 4
 
 
+@pytest.mark.parametrize(("given", "limits"), [({}, ["--limit=359800"]), ({"TRAIN_ROWS": "all"}, [])])
+def test_wit_trains_on_as_many_rows_as_the_paper(given, limits):
+    train, *others = commands_of("wit.sh", WIT="shards", CONTACT="me@example.org", GILL="g", **given)
+    assert [word for word in train.split() if "--limit" in word] == limits and "--limit" not in str(others)
+
+
 def test_a_table_of_ones_own_with_a_ready_mapper_and_each_rows_own_picture(model):
     Path("photos").mkdir()
     rows = [

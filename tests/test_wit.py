@@ -244,3 +244,16 @@ def test_the_held_rows_are_the_same_for_any_seed_and_fraction():
         run(f"prepare wit s.tsv.gz {OFFLINE} --hold-out 6 --fraction 0.5 --seed {seed} --out {seed}.jsonl")
     assert lines("1.held.jsonl") == lines("2.held.jsonl") and lines("1.jsonl") != lines("2.jsonl")
     assert len({int(row["title"][1:]) // 2 for row in lines("1.held.jsonl")}) == 3  # two rows share each picture
+
+
+@pytest.mark.parametrize(("flags", "count"), [("", 10), ("--fraction 0.5", 5), ("--hold-out 3", 7)])
+def test_reading_stops_at_the_limit_which_counts_rows_that_pass(flags, count):
+    rows = [
+        {"page_title": f"T{i}", "context_page_description": f"Page {i}.", "caption_reference_description": f"C{i}"}
+        | {"image_url": f"{UPLOAD}/{i}.jpg", "language": "en" if i % 2 else "fr"}
+        for i in range(60)
+    ]
+    shard(*rows)
+    Path("unread.tsv.gz").write_text("damaged")
+    run(f"prepare wit s.tsv.gz unread.tsv.gz {OFFLINE} --limit 10 {flags} --out r.jsonl")
+    assert len(lines("r.jsonl")) == count

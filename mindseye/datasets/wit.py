@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
-from mindseye.console import Refusal
+from mindseye.console import Refusal, say
 from mindseye.datasets.wikimedia import EXCLUDED_TYPES, Wikimedia
 from mindseye.formats.files import digest
 from mindseye.formats.rows import Row, row_seed
@@ -61,7 +61,8 @@ def cells_of(lines: list[str], columns: int) -> list[list[str]]:
         unquoted = [cells for cells in csv.reader(lines, delimiter="\t", strict=True) if "".join(cells).strip()]
     except csv.Error:
         return [as_typed]
-    return [as_typed] if len(as_typed) == columns and any(len(cells) < columns for cells in unquoted[:1]) else unquoted
+    is_broken = len(unquoted) > 1 and (len(unquoted[0]) < columns or lines[0].endswith("\r"))  # by a bare line break
+    return [as_typed] if len(as_typed) == columns and is_broken else unquoted
 
 
 def shard(path: Path, dropped: Counter[str]) -> Iterator[dict[str, str]]:
@@ -120,6 +121,14 @@ def sampled(entries: Iterable[Entry], fraction: float, seed: int, dropped: Count
             yield entry
         else:
             dropped["outside --fraction"] += 1
+
+
+def first(entries: Iterable[Entry], count: int | None) -> Iterator[Entry]:
+    for number, entry in enumerate(entries, 1):
+        yield entry
+        if number == count:
+            say(f"--limit is reached at {count:,} rows, so the rest of the shards is not read")
+            return
 
 
 def of_drawable_types(entries: Iterable[Entry], wikimedia: Wikimedia, dropped: Counter[str]) -> Iterator[Entry]:
