@@ -13,11 +13,12 @@ retrieve.py has already shown its photographs to CLIP. If that was the same CLIP
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mindseye.console import Batches, ahead
+from mindseye.console import Batches, ahead, in_bytes, say
 from mindseye.formats.pictures import Unreadable, open_picture
 from mindseye.formats.records import Encoded
 from mindseye.models.hardware import Hardware
@@ -86,7 +87,7 @@ def vectors(batches: Batches[Path | str], source: Source, hardware: Hardware) ->
 
 
 def states(batches: Batches[str], source: Source, hardware: Hardware) -> Iterator[list[np.ndarray]]:
-    """A state for every position, padding too: the renderer attends to all 77. Even in float16, WIT takes 42 GB."""
+    """A state for every position, padding too: the renderer attends to all 77. Even in float16, WIT takes 43 GB."""
     encoder = TextEncoder(source, hardware.device)
     for captions in batches:
         yield list(encoder(captions).half().numpy())  # (captions, 77, 768) for Stable Diffusion 1.5
@@ -114,7 +115,10 @@ def for_gill(options: Options, stage: Stage) -> None:
     source = stage.model("renderer", options.renderer or preset.renderer)
     hardware = stage.hardware(options.device)
     if not stage.up_to_date():
-        record = Encoded(kind="captions", text_encoder=TextEncoder(source).fingerprint())
+        encoder = TextEncoder(source)
+        on_disk = len(captions) * math.prod(encoder.shape) * 2  # bytes, in float16
+        say(f"{options.out}: {len(captions):,} captions need {in_bytes(on_disk)} of disk")
+        record = Encoded(kind="captions", text_encoder=encoder.fingerprint())
         ArrayFile(stage, captions, source).fill(states, hardware, options.batch_size, record)
 
 

@@ -16,9 +16,10 @@ With --in-place the lines go into the article itself, and are yours from then on
 
 import codecs
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from mindseye.articles import choosing, drawn, found, upgrade
 from mindseye.articles.article import Article, Passage, marker_line, picture_line, read_source
@@ -28,6 +29,7 @@ from mindseye.articles.shelf import Picture, Shelf
 from mindseye.articles.sites import site_of
 from mindseye.console import Refusal, say
 from mindseye.formats.files import digest, file_digest, locked, relative, write_lines, write_text
+from mindseye.formats.text import parse_json
 from mindseye.stage import cli
 from mindseye.stage.options import (
     BatchSize,
@@ -43,6 +45,7 @@ from mindseye.stage.options import (
     width_and_height,
 )  # fmt: skip
 
+import msgspec
 from tyro.conf import Positional
 
 
@@ -67,7 +70,7 @@ class Options:
     style: str = ""
     """One look for all the pictures, such as "pencil sketch"."""
     size: str | None = None
-    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket."""
+    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket; any other --renderer's own."""
     models: PresetName = "laptop"
     """laptop and paper use Stable Diffusion. pocket draws pictograms, in seconds."""
     method: Literal["scene", "zero-shot", "truncate"] = "scene"
@@ -79,9 +82,9 @@ class Options:
     renderer: str | None = None
     """A diffusers pipeline by hub name or folder, or ofa, instead of the preset's."""
     steps: Count | None = None
-    """Denoising steps. Default: 4 for laptop, 50 for paper, 8 for pocket, 1 for SD-Turbo."""
+    """Denoising steps. Default: the renderer's own, which is printed: 4 for laptop, 50 for paper, 8 for pocket."""
     guidance: NonNegative | None = None
-    """How closely a picture follows its prompt. Default: 8 for laptop, 7.5 for paper, 1.5 for pocket, 0 for Turbo."""
+    """How closely a picture follows its prompt. Default: the renderer's own: 8 for laptop, 7.5 for paper."""
     best_of: Count | None = None
     """Draw this many for each passage, and keep the one that CLIP finds nearest to its prompt."""
     clip: str | None = None
@@ -156,7 +159,9 @@ class Copy:
         self.files = (layout.illustrated, layout.file("illustrated.html"))
         self.receipt = layout.file("pictures/written.json")
         self.owner = digest(relative(layout.article, layout.illustrated.parent))  # two articles may have one name
-        noted = json.loads(self.receipt.read_bytes()) if self.receipt.exists() else {}
+        noted: dict[str, Any] = {}
+        with suppress(FileNotFoundError, ValueError):  # a damaged receipt vouches for nothing, like a lost one
+            noted = msgspec.convert(parse_json(self.receipt.read_bytes()), dict[str, str | list[str]])
         self.written = noted.get(self.owner, [])
         self.vouched = [*vouched, text_digest(layout.article.read_bytes())]  # it may have been put over the source
         is_whole = self.files[0].exists() and {*noted.get("pictures", [])} <= {home.name for home in shelf.lying}

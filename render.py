@@ -42,11 +42,11 @@ class Options:
     renderer: ModelName | None = None
     """A diffusers text-to-image pipeline by hub name or folder; or ofa, or a folder of OFA's files."""
     steps: Count | None = None
-    """Denoising steps. Default: 50 for the paper preset's renderer, 4 for laptop's, 8 for pocket's."""
+    """Denoising steps. Default: the renderer's own, which is printed: 50 for paper, 4 for laptop, 8 for pocket."""
     guidance: NonNegative | None = None
-    """w in the equation. Default: 7.5 for the paper preset's renderer, 8 for laptop's, 1.5 for pocket's."""
+    """w in the equation. Default: the renderer's own, which is printed: 7.5 for paper, 8 for laptop, 1.5 for pocket."""
     size: str | None = None
-    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket."""
+    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket; any other --renderer's own."""
     best_of: Count | None = None
     """Draw this many for each row, and keep the one that CLIP finds nearest to the text. Default: 1; 16 for OFA."""
     clip: ModelName | None = None
@@ -87,7 +87,7 @@ def starting_noise(pipeline: Any, generators: list[torch.Generator], sampling: d
         sampling[side] // scale if side in sampling else config.sample_size for side in ("height", "width")
     )
     noise = [torch.randn(config.in_channels, height, width, generator=g, dtype=pipeline.unet.dtype) for g in generators]
-    return torch.stack(noise).to(pipeline.device)
+    return torch.stack(noise).to(pipeline._execution_device)  # the GPU, even if the weights wait in main memory
 
 
 def to_pixels(pipeline: Any, z: Tensor) -> Any:

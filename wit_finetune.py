@@ -37,6 +37,7 @@ from mindseye.stage.options import (
     Count,
     Device,
     Keep,
+    MainMemory,
     Memory,
     ModelName,
     Natural,
@@ -86,7 +87,7 @@ class Options:
     """Adam's learning rate. Default: 3e-4; 1e-3 for pocket."""
     warmup: Natural | None = None
     """Steps before the full rate. Default: 0; 10 for pocket."""
-    cache_gb: Speed[Memory[NonNegative]] = 6
+    cache_gb: Speed[MainMemory[NonNegative]] = 6
     """Main memory, in each process, for keeping the paragraphs' keys and values: all of them or none."""
     seed: Seed = 0
     """Decides the first weights and the order of batches."""

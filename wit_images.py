@@ -79,11 +79,11 @@ class Options:
     renderer: ModelName | None = None
     """A diffusers pipeline by hub name or folder, or ofa. Default: the checkpoint's, else the preset's."""
     steps: Count | None = None
-    """Denoising steps. Default: 50 for the paper preset's renderer, 4 for laptop's, 8 for pocket's."""
+    """Denoising steps. Default: the renderer's own, which is printed: 50 for paper, 4 for laptop, 8 for pocket."""
     guidance: NonNegative | None = None
-    """w in render.py. Default: 7.5 for the paper preset's renderer, 8 for laptop's, 1.5 for pocket's."""
+    """w in render.py. Default: the renderer's own, which is printed: 7.5 for paper, 8 for laptop, 1.5 for pocket."""
     size: str | None = None
-    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket."""
+    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket; any other --renderer's own."""
     best_of: Count | None = None
     """Draw this many for each row, and keep the one that CLIP finds nearest to the text. Default: 1; 16 for OFA."""
     clip: ModelName | None = None
@@ -177,8 +177,7 @@ def draw(pipeline: Any, conditions: list[Any], seeds: list[int], sampling: dict[
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     if isinstance(conditions[0], str):
         return pipeline(prompt=conditions, generator=generators, output_type="np", **sampling)
-    states = torch.stack(conditions).to(pipeline.device)
-    return pipeline(prompt_embeds=states, generator=generators, output_type="np", **sampling)
+    return pipeline(prompt_embeds=torch.stack(conditions), generator=generators, output_type="np", **sampling)
 
 
 def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture]]:

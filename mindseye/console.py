@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import TypeVar
 
@@ -15,6 +16,11 @@ Batches = list[list[T]]
 
 class Refusal(Exception):
     """A fault in what the user gave. The message names the file or flag, and the cause."""
+
+
+class OutOfMemory(MemoryError):
+    def __init__(self, doing: str, ways: dict[str, str]) -> None:
+        self.doing, self.ways = doing, ways  # by flag, the advice that can help
 
 
 def rank() -> int:
@@ -48,6 +54,10 @@ def say(line: str) -> None:
 def listed(names: Sequence[str], most: int = 4) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def in_bytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 10**8 else f"{size / 1e6:.1f} MB"
 
 
 def chunks(items: Sequence[T], size: int) -> Batches[T]:
@@ -84,3 +94,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 def out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "allocate memory", "not enough memory")  # CUDA's and MPS's, Linux's, Windows's
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+@contextmanager
+def needing_memory(doing: str, ways: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if out_of_memory(error):
+            raise OutOfMemory(doing, ways) from error
+        raise

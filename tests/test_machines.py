@@ -104,6 +104,12 @@ def test_room_is_checked_before_the_work(model, monkeypatch):
     assert "GB free" in refused(command)
 
 
+def test_the_disk_that_captions_need_is_said_first(model, capsys):
+    write_rows("rows.jsonl", [{"text": "a", "references": [f"b{i}"]} for i in range(200)])
+    run(f"features rows.jsonl --captions --renderer {model('sd')} --out t.npy")
+    assert f"200 captions need {os.path.getsize('t.npy') / 1e6:.1f} MB of disk" in capsys.readouterr().out
+
+
 def test_a_large_download_is_announced_and_a_gated_model_says_how_to_log_in(monkeypatch, capsys):
     files = [
         SimpleNamespace(rfilename=name, size=2 * 10**9) for name in ("a.safetensors", "a.fp16.safetensors", "a.bin")

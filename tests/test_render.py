@@ -146,7 +146,7 @@ def test_half_precision_weights_load_in_either_precision(draw, model):
     [
         (render, "draw", KeyboardInterrupt, "130"),
         (render, "draw", WRAPPED, "130"),
-        (render, "draw", torch.OutOfMemoryError("CUDA out of memory"), "lower --batch-size"),
+        (render, "draw", torch.OutOfMemoryError("CUDA out of memory"), "drawing 1 at a time: lower --size, or"),
         (Image.Image, "save", OSError(errno.ENOSPC, "No space left on device"), "p: No space left"),
     ],
 )

@@ -15,7 +15,7 @@ from mindseye.stage.steps import Steps
 import numpy as np
 import pytest
 import torch
-from conftest import interrupt, lines, refused, run, spy, stored, write_rows
+from conftest import HARD, interrupt, lines, refused, run, spy, stored, write_rows
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -389,3 +389,14 @@ def test_a_mapper_has_its_presets_activation_and_keeps_it(model, data, preset, a
         visual = Visual.read(path)
         assert visual.mapper.blocks[0].activation.__name__ == activation
         assert type(visual.projection[1]).__name__.lower() == activation
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_the_characters_that_t5_lacks_are_named(model, capsys):
+    command = f"finetune {HARD}/tables/t5.jsonl --task custom --tokens-in 9 --tokens-out 9 --epochs 1 --out m"
+    run(f"{command} --lm google-t5/t5-small")
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "cannot read or write" in line]
+    assert "<, {, }, ő." in line
+    run(f"{command} --lm {model('bart')}")
+    assert "cannot read or write" not in capsys.readouterr().out

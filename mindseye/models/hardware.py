@@ -26,7 +26,7 @@ class Hardware:
 
     device: torch.device = field(compare=False)
     dtype: torch.dtype = torch.float32  # what the arithmetic is done in
-    may_round: bool = field(default=False, compare=False)  # a renderer's weights may be stored in half precision
+    may_round: bool = field(default=False, compare=False)  # a CPU may store a renderer's weights in half precision
     threads: int | None = field(default=os.cpu_count(), compare=False)  # that decode pictures
 
     def __str__(self) -> str:
@@ -47,7 +47,10 @@ class Hardware:
         )  # another process may have hours left
         half = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         mixed = "no" if self.device.type == "mps" else half.get(self.dtype, "no")
-        return Accelerator(cpu=self.device.type == "cpu", mixed_precision=mixed, kwargs_handlers=[patience])
+        accelerator = Accelerator(cpu=self.device.type == "cpu", mixed_precision=mixed, kwargs_handlers=[patience])
+        if accelerator.scaler:  # float16's starts at its first loss, but a process with no rows steps without one
+            accelerator.scaler.scale(torch.zeros((), device=self.device))
+        return accelerator
 
 
 CPU = Hardware(torch.device("cpu"))
@@ -57,7 +60,7 @@ def choose(wanted: str = "auto", precision: Literal["auto", "float32"] = "float3
     # On Linux, huge pages make a large tensor several times quicker to allocate. PyTorch asks at its first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     on = device(wanted)
-    hardware = Hardware(on) if precision == "float32" else Hardware(on, half_precision(on), may_round=True)
+    hardware = Hardware(on) if precision == "float32" else Hardware(on, half_precision(on), may_round=on.type == "cpu")
     if processes() > 1:
         hardware.accelerator()  # joins the group
     return hardware

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mindseye.console import Refusal, say
-from mindseye.models import half_storage
+from mindseye.models import half_storage, offloading
+from mindseye.models.downloads import Files
 from mindseye.models.half_storage import widen
 from mindseye.models.hardware import Hardware, release
 from mindseye.models.sources import Source, explained, is_cached, is_ofa, transformers
@@ -32,11 +33,14 @@ def fetched(loader: Callable[..., Any], name: str, **settings: Any) -> Any:
             raise error from None
 
 
-def from_pretrained(kind: Any, source: Source, **settings: Any) -> Any:
-    """At the commit that the record names. The hub then need not be asked whether each file has changed."""
+def at_commit(loader: Callable[..., Any], source: Source, **settings: Any) -> Any:
+    """At the one that the record names. The hub then need not be asked whether each file has changed."""
     with source.opened() as name:
-        revision = None if Path(name).is_dir() else source.revision
-        return fetched(kind.from_pretrained, name, revision=revision, trust_remote_code=False, **settings)
+        return fetched(loader, name, revision=source.commit, **settings)
+
+
+def from_pretrained(kind: Any, source: Source, **settings: Any) -> Any:
+    return at_commit(kind.from_pretrained, source, trust_remote_code=False, **settings)
 
 
 def config(source: Source) -> Any:
@@ -58,26 +62,33 @@ def processor(source: Source) -> Any:
 
 
 def pretrained(source: Source, auto_class: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-    model, found = from_pretrained(getattr(transformers(), auto_class), source, dtype=dtype, output_loading_info=True)
-    with explained(source.name, source.flag):
+    # On CUDA each weight goes there as it is read, so main memory need not hold a converted copy of them all.
+    settings = {"dtype": dtype, "device_map": device if device.type == "cuda" else None, "output_loading_info": True}
+    model, found = from_pretrained(getattr(transformers(), auto_class), source, **settings)
+    with source.loading(), explained(source.name, source.flag):
         # transformers fills what a checkpoint lacks at random. Nothing here uses an encoder's pooler.
         if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
             raise ValueError(f"its weights lack {missing[0]}")
-    return model.to(device).eval()
+        return model.to(device).eval()
 
 
 def llm(source: Source, hardware: Hardware, compact: bool = True) -> Any:
     """A frozen causal LM, which refuses to go on once its numbers overflow.
 
-    `compact` keeps half-precision weights as they are for float32 arithmetic. That saves nothing under autograd.
+    `compact` keeps half-precision weights as they are for a CPU's float32. That saves nothing under autograd.
     """
     settings = config(source)
     published = settings.dtype or settings.get_text_config().dtype
-    dtype = hardware.dtype
+    dtype, on_cpu = hardware.dtype, hardware.device.type == "cpu"
     if published == torch.bfloat16 and dtype == torch.float16:
-        say(f"{source.short_name} is published in bfloat16 and may overflow in float16, so it computes in float32")
-        dtype = torch.float32
-    if compact and dtype == torch.float32 and published in (torch.bfloat16, torch.float16):  # widening loses nothing
+        dtype = torch.bfloat16 if hardware.device.type == "mps" else torch.float32  # an older NVIDIA GPU lacks it
+        name = str(dtype).removeprefix("torch.")
+        say(f"{source.short_name} is published in bfloat16 and may overflow in float16, so it computes in {name}")
+    # Where heads share keys and values, transformers copies them for each head, and autograd keeps the copies.
+    # A CPU can do without. On CUDA, that would take attention's slowest kernel.
+    os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1" if on_cpu else "0"
+    is_half = published in (torch.bfloat16, torch.float16)
+    if compact and on_cpu and dtype == torch.float32 and is_half:  # widening loses nothing
         lm: Any = widen(pretrained(source, "AutoModelForCausalLM", hardware.device, published))
     else:
         lm = pretrained(source, "AutoModelForCausalLM", hardware.device, dtype)
@@ -113,8 +124,7 @@ def diffusers() -> Any:
 
 def pipeline_parts(source: Source) -> dict[str, Any]:
     """A pipeline's model_index.json."""
-    with source.opened() as name:
-        return {} if is_ofa(name) else dict(fetched(diffusers().DiffusionPipeline.load_config, name))
+    return {} if is_ofa(source.name) else dict(at_commit(diffusers().DiffusionPipeline.load_config, source))
 
 
 def own_sampling(source: Source) -> dict[str, Any]:
@@ -135,19 +145,44 @@ def own_size(source: Source) -> tuple[int, int] | None:
     parts = pipeline_parts(source)
     if "unet" not in parts or not str(parts["_class_name"]).startswith(("StableDiffusion", "LatentConsistency")):
         return None
-    with source.opened() as name:
-        unet = fetched(diffusers().UNet2DConditionModel.load_config, name, subfolder="unet")
-        vae = fetched(diffusers().AutoencoderKL.load_config, name, subfolder="vae")
+    unet = at_commit(diffusers().UNet2DConditionModel.load_config, source, subfolder="unet")
+    vae = at_commit(diffusers().AutoencoderKL.load_config, source, subfolder="vae")
+    with source.opened():
         side = latent_side(parts["_class_name"], unet["sample_size"]) * 2 ** (len(vae["block_out_channels"]) - 1)
     return side, side
 
 
-def lean_unet(name: str, dtype: torch.dtype) -> dict[str, Any]:
-    """diffusers would hold the whole float32 file beside its half-precision copy. We read a tensor at a time."""
+def weights_dtype(source: Source, hardware: Hardware) -> torch.dtype:
+    """What a pipeline's weights are stored in."""
+    if hardware.dtype == torch.float32:
+        return torch.float16 if hardware.may_round else torch.float32
+    if hardware.device.type == "cpu":
+        return hardware.dtype
+    # Stable Diffusion's UNets run in float16, which is finer than bfloat16. Newer families overflow in it.
+    return torch.float16 if "unet" in pipeline_parts(source) else torch.bfloat16
+
+
+def variant(source: Source, dtype: torch.dtype, only: str = "", announce: bool = False) -> str | None:
+    """Many pipelines are published in half precision too, or in that alone: half the download, and the same weights."""
+    parts = [only] if only else list(pipeline_parts(source))
+    with source.opened() as name:
+        files = Files(name, source.commit, parts)
+    chosen = files.variant({torch.float16: ["fp16"], torch.bfloat16: ["bf16", "fp16"]}.get(dtype, []))
+    if announce:
+        files.announce(chosen)
+    return chosen
+
+
+def lean_unet(source: Source, dtype: torch.dtype, variant: str | None) -> dict[str, Any]:
+    """diffusers would hold the whole file beside its converted copy. We read a tensor at a time."""
     from safetensors import safe_open
 
-    folder = Path(name if Path(name).is_dir() else fetched(diffusers().DiffusionPipeline.download, name), "unet")
-    if not (file := folder / "diffusion_pytorch_model.safetensors").exists():
+    with source.opened() as name:
+        downloaded = (
+            at_commit(diffusers().DiffusionPipeline.download, source, variant=variant) if source.commit else name
+        )
+    folder, ending = Path(downloaded, "unet"), f"{variant}.safetensors" if variant else "safetensors"
+    if not (file := folder / f"diffusion_pytorch_model.{ending}").exists():
         return {}
     with torch.device("meta"):
         unet = diffusers().UNet2DConditionModel.from_config(diffusers().UNet2DConditionModel.load_config(folder))
@@ -161,16 +196,14 @@ def lean_unet(name: str, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def pipeline(source: Source, hardware: Hardware) -> Any:
-    dtype = hardware.dtype
-    if dtype != torch.float32 and hardware.device.type != "cpu":
-        # Stable Diffusion's UNets run in float16, which is finer than bfloat16. Newer families overflow in it.
-        dtype = torch.float16 if "unet" in pipeline_parts(source) else torch.bfloat16
-    to_widen = dtype == torch.float32 and hardware.may_round
-    stored_as = torch.float16 if to_widen else dtype
-    is_lean = stored_as != torch.float32 and pipeline_parts(source).get("unet") == ["diffusers", "UNet2DConditionModel"]
-    with source.opened() as name:
-        parts = lean_unet(name, stored_as) if is_lean else {}
-        loaded = fetched(diffusers().AutoPipelineForText2Image.from_pretrained, name, dtype=stored_as, **parts)
+    dtype = weights_dtype(source, hardware)
+    files, to_widen = variant(source, dtype), dtype == torch.float16 and hardware.dtype == torch.float32
+    is_lean = dtype != torch.float32 and pipeline_parts(source).get("unet") == ["diffusers", "UNet2DConditionModel"]
+    with source.opened():
+        parts = lean_unet(source, dtype, files) if is_lean else {}
+    loaded = at_commit(
+        diffusers().AutoPipelineForText2Image.from_pretrained, source, dtype=dtype, variant=files, **parts
+    )
     loaded.set_progress_bar_config(disable=True)
     if unet := getattr(loaded, "unet", None):
         unet.register_to_config(sample_size=latent_side(type(loaded).__name__, unet.config.sample_size))
@@ -180,9 +213,11 @@ def pipeline(source: Source, hardware: Hardware) -> Any:
         if to_widen and isinstance(part, nn.Module):
             widen(part, half_storage.LARGE / 3)  # the text encoder too, which runs once a picture
     release()
-    if hasattr(getattr(loaded, "vae", None), "enable_slicing") and hardware.device.type != "cuda":
+    if hasattr(getattr(loaded, "vae", None), "enable_slicing"):
         loaded.vae.enable_slicing()  # decoding takes most of a gigabyte for each picture
-    return loaded.to(hardware.device)
+    with source.loading():
+        offloading.place(loaded, hardware.device)
+    return loaded
 
 
 def text_encoder(source: Source, device: torch.device) -> tuple[Any, Any]:
@@ -190,10 +225,11 @@ def text_encoder(source: Source, device: torch.device) -> tuple[Any, Any]:
     parts = pipeline_parts(source)
     if "unet" not in parts or "text_encoder" not in parts or "text_encoder_2" in parts:
         raise Refusal(f"{source.name}: GILL needs a renderer with one text encoder, like Stable Diffusion 1.5")
-    with source.opened() as name:
+    with source.opened():
         tokenizer_class, model_class = (getattr(transformers(), parts[key][1]) for key in ("tokenizer", "text_encoder"))
-        model = fetched(model_class.from_pretrained, name, subfolder="text_encoder", dtype=torch.float32)
-        return fetched(tokenizer_class.from_pretrained, name, subfolder="tokenizer"), model.to(device).eval()
+    files = variant(source, torch.float32, only="text_encoder")
+    model = from_pretrained(model_class, source, subfolder="text_encoder", dtype=torch.float32, variant=files)
+    return from_pretrained(tokenizer_class, source, subfolder="tokenizer"), model.to(device).eval()
 
 
 def clip(source: Source, hardware: Hardware) -> tuple[Any, Any, Any]:

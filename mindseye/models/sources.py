@@ -1,21 +1,19 @@
 """Where a model comes from, and which revision of it that is. Nothing here loads weights."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mindseye import pocket
-from mindseye.console import Refusal, causes, out_of_memory, say
+from mindseye.console import Refusal, causes, needing_memory, out_of_memory
 from mindseye.formats import revisions
-from mindseye.formats.files import cache_folder, require_room
+from mindseye.formats.files import cache_folder
 from mindseye.formats.records import UNKNOWN, Model
-
-WORTH_ANNOUNCING = 10**9  # bytes of a download
+from mindseye.models.downloads import announce, hub
 
 
 @dataclass(frozen=True)
@@ -29,14 +27,22 @@ class Source:
         return Model(self.name, self.revision)
 
     @property
+    def commit(self) -> str | None:
+        return None if self.revision.startswith("files:") else self.revision
+
+    @property
     def short_name(self) -> str:
         return Path(self.name).name
+
+    def loading(self) -> AbstractContextManager[None]:
+        ways = {self.flag: f"give {self.flag} a smaller model", "--models": "give --models a smaller preset"}
+        return needing_memory(f"loading {self.name}", ways)
 
     @contextmanager
     def opened(self) -> Iterator[str]:
         """What to hand to the library's loader. Whatever goes wrong inside becomes one line."""
         transformers()
-        with explained(self.name, self.flag):
+        with self.loading(), explained(self.name, self.flag):
             if self.name.startswith("pocket:"):
                 from mindseye.pocket.assemble import assemble
 
@@ -50,8 +56,6 @@ def transformers() -> Any:
     os.environ["USE_HUB_KERNELS"] = "0"  # else training on CUDA downloads compiled code
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else loading .bin weights writes to the hub
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Where several heads share keys and values, it would copy them for each, and autograd would keep the copies.
-    os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     import transformers
 
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
@@ -59,14 +63,6 @@ def transformers() -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     return transformers
-
-
-def hub() -> Any:
-    import huggingface_hub.utils
-
-    if "HF_HUB_VERBOSITY" not in os.environ:
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    return huggingface_hub
 
 
 @contextmanager
@@ -82,24 +78,6 @@ def explained(name: str, flag: str) -> Iterator[None]:
             cause = "no such name, or it is gated: then accept its terms on its page, and run `hf auth login`"
         advice = f"Give {flag} another hub name or folder, or try --models pocket."
         raise Refusal(f"{name}: cannot load this model ({cause}). {advice}") from error
-
-
-def announce_download(name: str) -> None:
-    """Say the size of a large model that is not here yet, and see that it fits."""
-    cache = Path(hub().constants.HF_HUB_CACHE)
-    here = cache.glob(f"models--{name.replace('/', '--')}/snapshots/**/*")
-    if any(file.suffix in (".safetensors", ".bin") for file in here):
-        return
-    sizes = {".safetensors": 0, ".bin": 0}
-    with suppress(Exception):  # the download itself will say what is wrong
-        files = {Path(file.rfilename): file.size for file in hub().model_info(name, files_metadata=True).siblings}
-        depth = 2 if Path("model_index.json") in files else 1  # a pipeline's weights are in its parts' folders
-        for path, size in files.items():
-            if path.suffix in sizes and len(path.parts) == depth and len(path.suffixes) == 1:  # not the .fp16 variant
-                sizes[path.suffix] += size
-    if (needed := sizes[".safetensors"] or sizes[".bin"]) >= WORTH_ANNOUNCING:
-        require_room(cache, needed)
-        say(f"{name}: its first use downloads {needed / 1e9:.1f} GB into {cache}")
 
 
 def is_cached(source: Source, *files: str) -> bool:
@@ -125,7 +103,8 @@ def find(name: str | Path | Source, flag: str = "the call", marker: str = "confi
         if path.is_absolute() or name.startswith("."):
             raise FileNotFoundError("no such folder")
         revision = Path(hub().hf_hub_download(name, marker)).parent.name
-    announce_download(name)
+    if marker != "model_index.json":  # what a pipeline downloads depends on the precision
+        announce(name, revision)
     return Source(name, flag, revision)
 
 
@@ -157,7 +136,7 @@ def find_clip(name: str | Source) -> Source:
         if not (published := open_clip.get_pretrained_cfg(name, "openai")):
             raise ValueError("open_clip has no OpenAI weights of that name")
         if name.startswith("ViT-L"):
-            announce_download(published["hf_hub"].rstrip("/"))
+            announce(published["hf_hub"].rstrip("/"), "main")
         return Source(name, "--clip", Path(open_clip.download_pretrained(published)).parent.name)
 
 

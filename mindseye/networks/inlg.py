@@ -5,11 +5,12 @@ LM input = [c ; token embeddings]       to the LM they are 20 more words; for BA
 t        = Projection(mean state)       what the LM wrote, taken back into CLIP's space
 """
 
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mindseye.console import Refusal, chunks, say
+from mindseye.console import Refusal, chunks, listed, say
 from mindseye.formats.rows import Row
 from mindseye.models import checkpoints, load, sources
 from mindseye.models.hardware import CPU, sent
@@ -182,7 +183,15 @@ class Writer(nn.Module):
             ids += self.tokenizer(part, truncation=True, max_length=limit, **settings).input_ids
         if cut := sum(len(row) == limit for row in ids):
             say(f"{cut} {what} reach the limit of {limit} tokens and are cut there")
+        self.name_unknown(texts, what)
         return ids
+
+    def name_unknown(self, texts: list[str], what: str) -> None:
+        """GPT-2 and BART can spell anything. T5 has no token for {, < or ő."""
+        characters = sorted({one for text in texts for one in unicodedata.normalize("NFC", text)})
+        spelt = self.tokenizer(characters or [""], add_special_tokens=False).input_ids
+        if unknown := [one for one, ids in zip(characters, spelt, strict=False) if self.tokenizer.unk_token_id in ids]:
+            say(f"this LM cannot read or write these characters of the {what}: {listed(unknown, most=30)}. BART can")
 
     def padded(self, rows: list[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:
         """Ids and their mask. Id 0 is a real token ("!" for GPT-2), so only the mask says what is padding."""

@@ -1,6 +1,5 @@
 """Putting a question to a large language model (LLM) in the form that it was trained on, and tidying its answer."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from mindseye.console import Refusal
 from mindseye.formats.sentences import sentences
+from mindseye.formats.text import parse_json
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.models.sources import Source
@@ -25,6 +25,15 @@ VICUNA_SYSTEM = (
     "A chat between a curious user and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the user's questions."
 )
+
+# How a model that reasons aloud opens its thoughts, and how it would close them if it had none.
+THOUGHTS = {
+    "<think>": "\n\n</think>\n\n",
+    "<thought>": "\n\n</thought>\n\n",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel|>": "final<|message|>",
+}
 
 
 class LLM:
@@ -42,6 +51,22 @@ class LLM:
 
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self.control_tokens = re.compile("|".join(map(re.escape, {*self.tokenizer.all_special_tokens, *added})))
+        self.thought = ""  # so far, for the question that finds it out
+        if self.format == "chat":
+            self.thought = self.opens_thought()
+
+    @torch.no_grad()
+    def opens_thought(self) -> str:
+        """The mark with which it starts to think though told not to, at its template's bidding or unbidden."""
+        ids = self.encode("Describe a harbour in one sentence.")
+        if marks := [mark for mark in THOUGHTS if self.tokenizer.decode(ids).rstrip().endswith(mark)]:
+            return marks[0]
+        asked, said = len(ids), ""
+        while said not in THOUGHTS and any(mark.startswith(said) for mark in THOUGHTS) and len(ids) < asked + 16:
+            logits = self.lm(torch.tensor([ids], device=self.lm.device), logits_to_keep=1).logits
+            ids.append(int(logits[0, -1].argmax()))
+            said = self.tokenizer.decode(ids[asked:]).strip()
+        return said if said in THOUGHTS else ""
 
     def encode(self, question: str, examples: Sequence[tuple[str, str]] = (), begun: str = "") -> list[int]:
         """`examples` are worked questions and answers. `begun` is the start of the answer."""
@@ -53,6 +78,8 @@ class LLM:
             messages.append({"role": "user", "content": question})
             settings = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
             text = self.tokenizer.apply_chat_template(messages, **settings)
+            if self.thought:  # shown as over, since the thinking would outlast ANSWER_TOKENS
+                text = re.sub(rf"{re.escape(self.thought)}\s*$", "", text) + self.thought + THOUGHTS[self.thought]
         elif self.format == "vicuna":  # whether its tokenizer has a template depends on the revision
             shown = "".join(f"USER: {asked} ASSISTANT: {answer}</s>" for asked, answer in examples)
             text = f"{VICUNA_SYSTEM} {shown}USER: {question} ASSISTANT:"
@@ -108,7 +135,8 @@ class ChosenLLM:
 def is_vicuna(source: Source) -> bool:
     name = source.short_name
     if (config := Path(source.name) / "config.json").is_file():
-        name += json.loads(config.read_bytes()).get("_name_or_path", "")
+        with sources.explained(source.name, source.flag):
+            name += parse_json(config.read_bytes()).get("_name_or_path", "")
     return "vicuna" in name.lower()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mindseye.console import chunks
+from mindseye.console import chunks, needing_memory
 from mindseye.formats.folders import BLACK, BLANKED, NAN
 from mindseye.formats.rows import row_seed
 from mindseye.models import load, sources
@@ -99,7 +99,10 @@ class Painter:
     def candidates(self, conditions: list[Any], seeds: list[int]) -> list[Picture]:
         pictures, size = list[Picture](), self.renderer.batch_size
         for some, their_seeds in zip(chunks(conditions, size), chunks(seeds, size), strict=True):
-            output = self.draw(self.pipeline, some, their_seeds, self.renderer.sampling)
+            ways = {"--batch-size": "lower --batch-size"} if len(some) > 1 else {}
+            ways |= {"--size": "lower --size", "--renderer": "give --renderer a smaller model"}
+            with needing_memory(f"drawing {len(some)} at a time", ways):
+                output = self.draw(self.pipeline, some, their_seeds, self.renderer.sampling)
             flags = getattr(output, "nsfw_content_detected", None) or [False] * len(some)
             pictures += map(checked, output.images, their_seeds, flags)
         return pictures

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from mindseye.console import Refusal, causes, out_of_memory, processes
-from mindseye.stage.options import MEMORY, declared
+from mindseye.console import OutOfMemory, Refusal, causes, out_of_memory, processes
+from mindseye.stage.options import MAIN_MEMORY, MEMORY, declared
 
 import tyro
 
@@ -38,11 +38,30 @@ def run(options_type: type[Options], main: Callable[[Options], None], shares_wor
         if any("No space left" in str(cause) for cause in chain):
             sys.exit(f"{output}: No space left on device")
         if out_of_memory(error):
-            flags = [option.flag for option in declared(options) if MEMORY in option.marks]
-            sys.exit(f"Out of memory: lower {' or '.join(flags) or 'the size of the input'}.")
+            sys.exit(memory_advice(error, options))
         if isinstance(error, OSError):
             sys.exit(f"{error.filename or output}: {error.strerror or error}")
+        if isinstance(error, UnicodeEncodeError):  # some libraries cannot open such a path
+            sys.exit(f"{error.object[:200]!a}: not UTF-8; rename the file or folder")
         raise
+
+
+def memory_advice(error: BaseException, options: object) -> str:
+    """Only flags that this script has, and that can still go the way of less memory."""
+    given = {option.flag: option for option in declared(options)}
+    on_gpu = any("out of memory" in str(cause) for cause in causes(error))
+    lower = [flag for flag, option in given.items() if MEMORY in option.marks and option.value not in (0, 1)]
+    if not on_gpu:
+        lower += [flag for flag, option in given.items() if MAIN_MEMORY in option.marks and option.value]
+    doing, ways = "", {flag: f"lower {flag}" for flag in lower} | {"--models": "use smaller models"}
+    if isinstance(error, OutOfMemory):
+        doing, ways = f" while {error.doing}", error.ways
+    if "--precision" in given and given["--precision"].value == "float32":
+        ways["--precision"] = "leave out --precision float32"
+    if on_gpu:
+        ways["--device"] = "use --device cpu"
+    advice = [way for flag, way in ways.items() if flag in given]
+    return f"Out of {'GPU ' if on_gpu else ''}memory{doing}: {', or '.join([*advice, 'close other programs'])}."
 
 
 def run_script(name: str, arguments: list[str]) -> None:
@@ -53,5 +72,9 @@ def run_script(name: str, arguments: list[str]) -> None:
     sys.argv = [f"{name}.py", *arguments]
     try:
         runpy.run_module(f"mindseye.{name}", run_name="__main__", alter_sys=True)
+    except SystemExit as stop:
+        if stop.__context__ and out_of_memory(stop.__context__):  # the advice is for the script that was typed
+            raise stop.__context__ from stop.__context__.__cause__
+        raise
     finally:
         sys.argv = own

@@ -11,6 +11,7 @@ from mindseye.formats.records import Pictured, Run
 from mindseye.models import load, sources
 from mindseye.models.hardware import Hardware
 from mindseye.models.presets import SAMPLING, Preset
+from mindseye.models.sources import Source
 from mindseye.networks.renderer import TRIES, Job, Picture, Renderer
 from mindseye.stage.cache import name_of
 from mindseye.stage.folder import Folder
@@ -31,15 +32,30 @@ def chosen_renderer(stage: Stage, options: Any, preset: Preset, hardware: Hardwa
     best_of = stage.setting("best_of", OFA_CANDIDATES if is_ofa else 1)
     clip = stage.model("clip", options.clip or preset.clip) if best_of > 1 else None
 
-    usual = {} if is_ofa else SAMPLING.get(source.short_name) or load.own_sampling(source)
-    flags = {"num_inference_steps": "steps", "guidance_scale": "guidance"}
-    sampling = {key: value for key, flag in flags.items() if (value := stage.setting(flag, usual.get(key))) is not None}
-    if size and size != load.own_size(source):
-        sampling["width"], sampling["height"] = size
+    sampling = {} if is_ofa else chosen_sampling(stage, source, size)
+    if not is_ofa:
+        load.variant(source, load.weights_dtype(source, hardware), announce=True)
     is_rounded = hardware.may_round and hardware.dtype == torch.float32 and not is_ofa
     stage.resolved(size=size if "width" in sampling else None, precision=is_rounded)
     batch_size = options.batch_size or preset.batch_size
     return Renderer(source, sampling, options.seed, best_of, clip, hardware, is_rounded, batch_size)
+
+
+def chosen_sampling(stage: Stage, source: Source, size: tuple[int, int] | None) -> dict[str, Any]:
+    """The flags, else the makers' values in presets.toml, else the pipeline's defaults."""
+    known = SAMPLING.get(source.short_name.lower())
+    sampling, said = dict(known or load.own_sampling(source)), []
+    for key, flag in {"num_inference_steps": "steps", "guidance_scale": "guidance"}.items():
+        if (value := stage.setting(flag, sampling.pop(key, None))) is not None:
+            sampling[key] = value
+            is_default = not known and stage.options[flag].value is None
+            said.append(f"--{flag} {value:g}" + (" (its pipeline's default)" if is_default else ""))
+    if size and size != load.own_size(source):
+        if "transformer" in load.pipeline_parts(source) and (size[0] % 16 or size[1] % 16):
+            raise Refusal(f"--size {size[0]}x{size[1]}: {source.short_name} needs multiples of 16")
+        sampling["width"], sampling["height"] = size
+    say(f"{source.short_name} draws with {' and '.join(said) or 'settings of its own'}")
+    return sampling
 
 
 class PictureFolder(Folder):

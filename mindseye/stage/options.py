@@ -25,6 +25,7 @@ class Range:
 
 UNCOUNTED = "changing it is no reason to do the work again"
 MEMORY = "lowering it saves memory"
+MAIN_MEMORY = "lowering it saves memory, but not a GPU's"
 SEED = "runs that differ only in it are repeats of one experiment"
 PRIVATE = "it is kept out of records, which get passed around"
 
@@ -38,6 +39,7 @@ Seed = Annotated[Natural, SEED]
 Speed = Annotated[T, UNCOUNTED]  # changes how the result is reached, and not the result
 Resolved = Annotated[T, UNCOUNTED]  # what it resolves to counts instead: "auto" says nothing
 Memory = Annotated[T, MEMORY]
+MainMemory = Annotated[T, MAIN_MEMORY]
 Private = Annotated[T, UNCOUNTED, PRIVATE]
 
 BatchSize = Speed[Memory[Count]]  # not a trainer's, which decides the result
