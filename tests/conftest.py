@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -69,6 +70,16 @@ def run(command):
             cli.run(script.Options, script.main)
     finally:
         sys.argv = argv
+
+
+def commands_of(script, *arguments, **variables):
+    """What a recipe would run. Nothing in it depends on what the stages write."""
+    record = {"BASH_FUNC_python%%": '() { printf "%s\\t" "$@" >> commands; echo >> commands; }'}
+    settings = os.environ | record | {"OUT": "out", "MODELS": "paper"} | {k: str(v) for k, v in variables.items()}
+    subprocess.run(["bash", ROOT / "recipes" / script, *arguments], env=settings, check=True)
+    calls = [line.split("\t")[:-1] for line in Path("commands").read_text().splitlines()]
+    Path("commands").unlink()
+    return [shlex.join([Path(stage).stem, *flags]) for stage, *flags in calls if stage != "-c"]
 
 
 def edit(path, old, new):

@@ -34,6 +34,14 @@ def save_bin(model, out, shards=1):
         (out / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": names}))
 
 
+def save_sentencepiece(out):
+    settings = {"vocab_size": 2000, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        input=ROOT / "mindseye/pocket/subjects.tsv", model_prefix=out / "tokenizer", **settings
+    )
+    (out / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+
+
 def opt_tokenizer():
     """bart-base has OPT's vocabulary."""
     return tf.GPT2Tokenizer.from_pretrained("facebook/bart-base", add_bos_token=True, **SPECIAL)
@@ -63,11 +71,7 @@ def language_models(configs, out):
     opt_tokenizer().save_pretrained(out / "opt-6.7b")
     vicuna = out / "vicuna-7b-v1.5"  # it has only a SentencePiece model
     shutil.copyfile(configs / vicuna.name / "generation_config.json", vicuna / "generation_config.json")
-    settings = {"vocab_size": 2000, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(
-        input=ROOT / "mindseye/pocket/subjects.tsv", model_prefix=vicuna / "tokenizer", **settings
-    )
-    (vicuna / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    save_sentencepiece(vicuna)
     released = {key: value.bfloat16() for key, value in parity.weights("gill_released").items()}
     torch.save({"state_dict": released}, out / "pretrained_ckpt.pth.tar")
 

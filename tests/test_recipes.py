@@ -1,16 +1,13 @@
 """The recipes, on the paper's architectures."""
 
 import json
-import os
-import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, photograph, run, stored, words, write_rows
+from conftest import ROOT, commands_of, photograph, run, stored, words, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -23,15 +20,6 @@ def paper(shared, tmp_path_factory):
         build(shared / "configs", out)
     yield out
     shutil.rmtree(out)
-
-
-def commands_of(script, *arguments, **variables):
-    """What a recipe would run. Nothing in it depends on what the stages write."""
-    record = {"BASH_FUNC_python%%": '() { printf "%s\\t" "$@" >> commands; echo >> commands; }'}
-    settings = os.environ | record | {"OUT": "out", "MODELS": "paper"} | {k: str(v) for k, v in variables.items()}
-    subprocess.run(["bash", ROOT / "recipes" / script, *arguments], env=settings, check=True)
-    calls = [line.split("\t")[:-1] for line in Path("commands").read_text().splitlines()]
-    return [shlex.join([Path(stage).stem, *flags]) for stage, *flags in calls if stage != "-c"]
 
 
 def recipe(*arguments, **variables):

@@ -90,6 +90,9 @@ def language_model(out, family):
     tokenizer.save_pretrained(out)
 
 
+CLIP_TEXT = SMALL | {"intermediate_size": 48, "vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513}
+
+
 def clip_tokenizer():
     tokens = [*ALPHABET, *(c + "</w>" for c in ALPHABET), "<|startoftext|>", "<|endoftext|>"]
     return tf.CLIPTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=[], model_max_length=77)
@@ -106,7 +109,6 @@ def pipeline(out, lcm=False, checker=None):
         block_out_channels=(8, 16), norm_num_groups=8, down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
     )  # fmt: skip
-    text = SMALL | {"intermediate_size": 48, "vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513}
     safety = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
     if checker is not None:
         vision = SMALL | {"intermediate_size": 48, "image_size": 16, "patch_size": 8}
@@ -115,18 +117,55 @@ def pipeline(out, lcm=False, checker=None):
         safety = {"safety_checker": model, "feature_extractor": tf.CLIPImageProcessor(size=16, crop_size=16)}
     kind = diffusers.LatentConsistencyModelPipeline if lcm else diffusers.StableDiffusionPipeline
     scheduler = diffusers.LCMScheduler() if lcm else diffusers.PNDMScheduler(skip_prk_steps=True, steps_offset=1)
-    encoder = tf.CLIPTextModel(tf.CLIPTextConfig(**text))
+    encoder = tf.CLIPTextModel(tf.CLIPTextConfig(**CLIP_TEXT))
     kind(
         vae=vae, text_encoder=encoder, tokenizer=clip_tokenizer(), unet=unet, scheduler=scheduler, **safety
     ).save_pretrained(out)
 
 
-def clip(out, config=None):
-    config = config or {
-        "embed_dim": 16,
-        "vision_cfg": {"image_size": 32, "layers": 1, "width": 32, "head_width": 16, "patch_size": 8},
-        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
-    }
+def flow_pipeline(out, kind):
+    """The newer families, with a transformer where the UNet was."""
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=(8,) * 4, norm_num_groups=8, down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4, shift_factor=0.1,
+    )  # fmt: skip
+    parts = {"vae": vae, "scheduler": diffusers.FlowMatchEulerDiscreteScheduler()}
+    text = tf.CLIPTextConfig(**CLIP_TEXT, projection_dim=16)
+    t5 = tf.T5EncoderModel(tf.T5Config(d_model=64, d_kv=8, d_ff=48, num_layers=1, num_heads=4, **IDS))
+    t5_tokenizer = tf.T5Tokenizer(vocab=[(token, 0.0) for token in ["<pad>", "</s>", "<unk>", "▁", *"abcdog"]])
+    sizes = {"num_layers": 1, "attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 64}
+    if kind == "flux":
+        transformer = diffusers.FluxTransformer2DModel(
+            **sizes, in_channels=16, num_single_layers=1, pooled_projection_dim=32, axes_dims_rope=(4, 6, 6)
+        )
+        parts |= {"text_encoder": tf.CLIPTextModel(text), "tokenizer": clip_tokenizer()}
+        whole = diffusers.FluxPipeline(**parts, text_encoder_2=t5, tokenizer_2=t5_tokenizer, transformer=transformer)
+    elif kind == "sd3":
+        transformer = diffusers.SD3Transformer2DModel(
+            **sizes, sample_size=4, in_channels=4, out_channels=4, caption_projection_dim=32, pooled_projection_dim=32
+        )
+        for n in ("", "_2"):
+            parts |= {f"text_encoder{n}": tf.CLIPTextModelWithProjection(text), f"tokenizer{n}": clip_tokenizer()}
+        parts |= {"text_encoder_3": t5, "tokenizer_3": t5_tokenizer}
+        whole = diffusers.StableDiffusion3Pipeline(**parts, transformer=transformer)
+    else:
+        transformer = diffusers.ZImageTransformer2DModel(
+            in_channels=4, dim=32, n_layers=1, n_refiner_layers=1, n_heads=2, n_kv_heads=2, cap_feat_dim=32, axes_dims=[8, 4, 4]
+        )  # fmt: skip
+        transformer.x_pad_token.data.zero_(), transformer.cap_pad_token.data.zero_()
+        parts |= {"text_encoder": tf.Qwen3Model(tf.Qwen3Config(**LLAMA, head_dim=8)), "transformer": transformer}
+        whole = diffusers.ZImagePipeline(**parts, tokenizer=byte_tokenizer(pad_token="<pad>", chat_template=TEMPLATE))
+    whole.save_pretrained(out)
+
+
+CLIP = {
+    "embed_dim": 16,
+    "vision_cfg": {"image_size": 32, "layers": 1, "width": 32, "head_width": 16, "patch_size": 8},
+    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
+}
+
+
+def clip(out, config=CLIP):
     out.mkdir()
     (out / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     save_model(open_clip.CLIP(**config), str(out / "open_clip_model.safetensors"))
@@ -156,6 +195,8 @@ def build(out, name):
     torch.manual_seed(len(name))
     if kind in ("sd", "lcm", "prudish"):
         pipeline(out, lcm=kind == "lcm", checker={"prudish": -2, "lcm": 2}.get(kind))
+    elif kind in ("flux", "sd3", "zimage"):
+        flow_pipeline(out, kind)
     elif kind in ("clip", "blip"):
         {"clip": clip, "blip": blip}[kind](out)
     else:
