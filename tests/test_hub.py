@@ -41,7 +41,7 @@ def published(tmp_path_factory):
 def hub(published):
     Path("architectures").mkdir()
     for name in ("ViT-B-32", "ViT-L-14"):
-        Path(f"architectures/{name}-quickgelu.json").write_text(json.dumps(tiny.CLIP))
+        Path(f"architectures/{name}-quickgelu.json").write_text(json.dumps(tiny.CLIP | {"quick_gelu": True}))
     Path("torch/hub/checkpoints").mkdir(parents=True)
     untrained_alexnet(Path("torch/hub/checkpoints/alexnet-owt-7be5be79.pth"))  # it comes from PyTorch's own server
     with m.Hub(published) as server:
@@ -57,7 +57,7 @@ def as_a_user(hub, *commands):
     hub.sent.clear()
     driver = [sys.executable, "-c", DRIVER, json.dumps([shlex.split(command) for command in commands])]
     done = subprocess.run(driver, env=settings, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stdout[-2000:] + done.stderr[-3000:]
     assert not [(name, file) for name, file in hub.sent if file in m.UNWANTED.get(name, [])]
     weights = [f"{name}/{file}" for name, file in hub.sent if file.endswith((".safetensors", ".bin"))]
     return done.stdout, sorted(weights)

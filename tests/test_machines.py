@@ -6,15 +6,30 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+import render
 from mindseye.console import Refusal
-from mindseye.models import half_storage, hardware, load, sources
+from mindseye.models import downloads, half_storage, hardware, load, offloading, sources
 from mindseye.models.hardware import CPU, Hardware
 
 import numpy as np
 import pytest
 import torch
-from conftest import lines, photograph, refused, run, stored, write_rows
+from conftest import interrupt, lines, photograph, pictures, refused, run, same_pictures, stored, write_rows
 from fake_gpu import FakeGPU
+
+
+def pretend(monkeypatch, kind="cuda", free=10**12):
+    gpu = FakeGPU(kind)
+    monkeypatch.setattr(hardware, "device", lambda _: gpu.device)
+    monkeypatch.setattr(hardware, "half_precision", lambda _: torch.float32)
+    monkeypatch.setattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", lambda _: None)
+    monkeypatch.setattr(
+        sources.transformers().generation.utils.DeferredStopCheck, "is_supported", lambda *_, **__: False
+    )  # it needs a real GPU's events
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(gpu.device))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (free, free))
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the pretence holds in this thread alone
+    return gpu
 
 
 @pytest.mark.slow
@@ -27,14 +42,7 @@ def test_every_model_stage_keeps_its_tensors_on_the_gpu(model, monkeypatch, caps
         [{"text": f"Row {i}.", "references": [f"c{i}."], "image": photograph(f"photos/{i}.png", i)} for i in range(3)],
     )
     Path("a.md").write_text("A mill stands by the river.\n\nA boat lies in the harbour.")
-    gpu = FakeGPU(kind)
-    monkeypatch.setattr(hardware, "device", lambda _: gpu.device)
-    monkeypatch.setattr(hardware, "half_precision", lambda _: torch.float32)
-    monkeypatch.setattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", lambda _: None)
-    monkeypatch.setattr(
-        sources.transformers().generation.utils.DeferredStopCheck, "is_supported", lambda *_, **__: False
-    )  # it needs a real GPU's events
-    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(gpu.device))
+    gpu = pretend(monkeypatch, kind)
     commands = [
         f"render r.jsonl --models pocket --renderer {sd} --steps 2 --best-of 2 --clip {clip} --out p",
         f"retrieve r.jsonl --photos photos --clip {clip} --batch-size 2 --out found",
@@ -57,6 +65,69 @@ def test_every_model_stage_keeps_its_tensors_on_the_gpu(model, monkeypatch, caps
             run(command)
         assert gpu.ops > before and f"on {kind}, float32" in capsys.readouterr().out, command
     assert len(stored("s.json")["scores"]) == 5 and len(lines("b.jsonl")) == 3 and os.environ["USE_HUB_KERNELS"] == "0"
+
+
+@pytest.mark.parametrize(("unets", "unit"), [(1.4, "part"), (1, "layer")])
+@pytest.mark.parametrize("renderer", ["sd", "lcm"])
+def test_a_renderer_larger_than_the_gpu_draws_the_same(model, monkeypatch, capsys, renderer, unets, unit):
+    write_rows("rows.jsonl", ["A dog."])
+    draw = f"render rows.jsonl --renderer {model(renderer)} --steps 2 --precision float32"
+    run(f"{draw} --out whole")
+    monkeypatch.setenv("MINDSEYE_CACHE", "other")
+    free = unets * (model(renderer) / "unet/diffusion_pytorch_model.safetensors").stat().st_size
+    with pretend(monkeypatch, free=free) as gpu:
+        run(f"{draw} --out offloaded")
+    assert f"one {unit} at a time" in capsys.readouterr().out and gpu.ops > 100
+    assert same_pictures(pictures("whole"), pictures("offloaded"))
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_what_helps_a_cpu_is_not_done_on_a_gpu(model, monkeypatch, kind):
+    shutil.copytree(model("qwen3"), "half")
+    load.llm(sources.find(model("qwen3")), CPU).bfloat16().save_pretrained("half")
+    assert os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] == "1"
+    monkeypatch.setattr(half_storage, "LARGE", 0)
+    loads = []
+    real = load.from_pretrained
+    monkeypatch.setattr(load, "from_pretrained", lambda *given, **named: loads.append(named) or real(*given, **named))
+    with pretend(monkeypatch, kind) as gpu:
+        chosen = hardware.choose(precision="auto")
+        lm, pipeline = load.llm(sources.find("./half"), chosen), load.pipeline(sources.find(model("sd")), chosen)
+    assert not any(isinstance(layer, half_storage.HalfStored) for layer in [*lm.modules(), *pipeline.unet.modules()])
+    assert os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] == "0" and pipeline.vae.use_slicing
+    assert loads[-1]["device_map"] == (gpu.device if kind == "cuda" else None)
+
+
+def test_a_process_with_no_rows_can_step_in_float16(monkeypatch):
+    import accelerate
+
+    class Scaled(accelerate.Accelerator):  # as it is on a GPU
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.scaler = torch.amp.GradScaler("cpu")
+
+    monkeypatch.setattr(accelerate, "Accelerator", Scaled)
+    scaler, weight = Hardware(CPU.device, torch.float16).accelerator().scaler, torch.zeros(1, requires_grad=True)
+    weight.grad = torch.tensor([scaler.get_scale()])  # from the other processes
+    scaler.step(torch.optim.SGD([weight], lr=1))
+    assert weight.item() == -1
+
+
+@pytest.mark.parametrize(
+    ("command", "owner", "name", "advice"),
+    [
+        ("render rows.jsonl --out p", render, "draw", "drawing 2 at a time: lower --batch-size, or lower --size"),
+        ("render rows.jsonl --out p", offloading, "place", "/sd: give --renderer a smaller model, or give --models"),
+        ("illustrate a.md --method truncate --models pocket", offloading, "place", "/sd: give --renderer a smaller"),
+    ],
+)
+def test_out_of_memory_advises_only_what_can_help(model, monkeypatch, command, owner, name, advice):
+    write_rows("rows.jsonl", ["A dog.", "A cat."])
+    Path("a.md").write_text("A mill stands by the river.")
+    interrupt(monkeypatch, owner, name, 1, torch.OutOfMemoryError("CUDA out of memory"))
+    message = refused(f"{command} --renderer {model('sd')} --steps 2 --seed 77")
+    assert message.startswith("Out of GPU memory") and advice in message and "--device cpu" in message
+    assert ("--batch-size" in message) == (name == "draw")
 
 
 def test_a_gpu_that_this_build_cannot_drive_gets_the_install_command(monkeypatch):
@@ -114,8 +185,8 @@ def test_a_large_download_is_announced_and_a_gated_model_says_how_to_log_in(monk
     files = [
         SimpleNamespace(rfilename=name, size=2 * 10**9) for name in ("a.safetensors", "a.fp16.safetensors", "a.bin")
     ]
-    monkeypatch.setattr(sources.hub(), "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
-    sources.announce_download("no/such")
+    monkeypatch.setattr(downloads.hub(), "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
+    downloads.announce("no/such", "main")
     assert "downloads 2.0 GB" in capsys.readouterr().out
     error = OSError("401 Client Error")
     error.response = SimpleNamespace(status_code=401)

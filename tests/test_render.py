@@ -189,3 +189,32 @@ def test_a_pipeline_folder_cannot_run_its_own_code(draw, model):
         json.dumps(stored("sly/model_index.json") | {"unet": ["mine", "UNet2DConditionModel"]})
     )
     assert "cannot load" in refused(f"{draw} --out p --renderer sly") and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "steps", "guidance"),
+    [
+        ("flux", "FLUX.1-schnell", 4, "0"),
+        ("sd3", "stable-diffusion-3.5-large-turbo", 4, "0"),
+        ("zimage", "z-image-turbo", 8, "0"),
+        ("sd3", "unknown", 28, "7 (its pipeline's default)"),
+    ],
+)
+def test_a_renderer_draws_with_its_makers_values_and_says_so(model, monkeypatch, capsys, kind, name, steps, guidance):
+    write_rows("rows.jsonl", ["a dog"])
+    shutil.copytree(model(kind), name)
+    taken = spy(monkeypatch, load.diffusers().FlowMatchEulerDiscreteScheduler, "step")
+    run(f"render rows.jsonl --renderer {name} --size 32x16 --out p")
+    said = capsys.readouterr().out
+    assert f"{name} draws with --steps {steps} " in said and f"--guidance {guidance}\n" in said
+    assert len(taken) == steps and pictures("p")["1"].shape == (16, 32, 3)
+    assert "multiples of 16" in refused(f"render rows.jsonl --renderer {name} --size 40x16 --out p")
+
+
+def test_a_folder_with_only_half_precision_files_opens(draw, model):
+    half = load.diffusers().DiffusionPipeline.from_pretrained(model("sd"), dtype=torch.float16)
+    half.save_pretrained("half", variant="fp16")
+    run(f"{draw} --out exact")
+    for precision in ("auto", "float32"):
+        run(f"{draw} --renderer half --out {precision} --precision {precision}")
+        assert np.abs(pictures(precision)["b"] - pictures("exact")["b"]).mean() < 5

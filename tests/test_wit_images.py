@@ -1,5 +1,6 @@
 import shutil
 import weakref
+from pathlib import Path
 
 import wit_images
 from mindseye.formats.rows import Row
@@ -73,6 +74,34 @@ def test_each_family_is_asked_in_its_own_format(model, tmp_path):
     assert vicuna.startswith("<s>A chat between a curious user") and vicuna.endswith(
         "questions. USER: Why ? ASSISTANT:"
     )
+
+
+@pytest.mark.parametrize("template_opens", [True, False])
+def test_an_llm_that_always_thinks_is_shown_its_thought_as_over(model, monkeypatch, template_opens):
+    """It thinks for longer than any answer may be, unless it has read </think>."""
+    template = tiny.TEMPLATE.partition("{% if")[0] + "<think>\n" * template_opens
+    shutil.copytree(model("qwen3"), "thinker")
+    Path("thinker/chat_template.jinja").write_text(template + "\n")
+    tokenizer, real = tiny.byte_tokenizer(), load.llm
+
+    def think(_, arguments, given, output):
+        ids = given.get("input_ids", next(iter(arguments), None))
+        heard[:] = [*heard, *ids[0].tolist()] if ids.shape[1] == 1 else ids[0].tolist()
+        turn = tokenizer.decode(heard).rpartition("assistant\n")[2]
+        said = turn.rpartition("</think>")[2].lstrip() if "</think>" in turn else turn
+        script = "A keep.</s>" if "</think>" in turn else "<think>\n" + "Okay, the user wants. " * 99
+        output.logits[0, -1, tokenizer(script[len(said) :]).input_ids[0]] = 99
+
+    def thinker(*given):
+        (lm := real(*given)).register_forward_hook(think, with_kwargs=True)
+        return lm
+
+    heard = []
+    monkeypatch.setattr(load, "llm", thinker)
+    write_rows("rows.jsonl", ROWS[:1])
+    run("wit_images rows.jsonl --llm ./thinker --no-draw --out asked")
+    assert [row["text"] for row in lines("asked/prompts.jsonl")] == ["A keep."]
+    assert tokenizer.decode(heard).count("<think>") == 1
 
 
 @pytest.mark.parametrize("family", ["opt", "llama", "qwen3"])

@@ -5,6 +5,7 @@ The libraries take seconds to import, so each is imported by the loader that nee
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,7 @@ def diffusers() -> Any:
 
     if "DIFFUSERS_VERBOSITY" not in os.environ:
         diffusers.utils.logging.set_verbosity_error()
+        warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers' own call has it
     diffusers.utils.logging.disable_progress_bar()
     return diffusers
 
