@@ -10,6 +10,7 @@ import render
 from mindseye.console import Refusal
 from mindseye.models import downloads, half_storage, hardware, load, offloading, sources
 from mindseye.models.hardware import CPU, Hardware
+from mindseye.networks.llm import LLM
 
 import numpy as np
 import pytest
@@ -128,6 +129,13 @@ def test_out_of_memory_advises_only_what_can_help(model, monkeypatch, command, o
     message = refused(f"{command} --renderer {model('sd')} --steps 2 --seed 77")
     assert message.startswith("Out of GPU memory") and advice in message and "--device cpu" in message
     assert ("--batch-size" in message) == (name == "draw")
+
+
+def test_out_of_memory_in_a_stage_that_illustrate_runs_names_illustrates_flags(model, monkeypatch):
+    Path("a.md").write_text("A mill stands by the river.")
+    interrupt(monkeypatch, LLM, "encode", 1, MemoryError())
+    message = refused(f"illustrate a.md --method zero-shot --models pocket --llm {model('opt')}")
+    assert message.startswith("Out of memory") and "--batch-size" in message and "--max-tokens" not in message
 
 
 def test_a_gpu_that_this_build_cannot_drive_gets_the_install_command(monkeypatch):
