@@ -219,6 +219,7 @@ def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=["text"])
     trained = stage.record(options.model, Finetuned)
     features = features_for(stage, trained, options.model, options.features, rows, options.rows)
+    stage.preset(trained.model_set)  # the model's own decides the precision, whatever made the rows or features
     hardware = stage.hardware(options.device, options.precision)
     task = TASKS[trained.task]
     task = replace(

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from mindseye.models import hardware
+
 import numpy as np
 import pytest
 import torch
@@ -27,10 +29,13 @@ def commands(model):
     ]
 
 
-def test_it_gives_what_the_recorded_array_does_and_a_misfit_gets_one_line(commands):
+def test_it_gives_what_the_recorded_array_does_and_a_misfit_gets_one_line(commands, monkeypatch, capsys):
+    capsys.readouterr()
+    monkeypatch.setattr(hardware, "half_precision", lambda _: torch.bfloat16)  # a pocket model must do without it
     for name in ("recorded", "plain"):
         for command in commands:
             run(command.replace("X", name))
+    assert capsys.readouterr().out.count("bfloat16") == 0
     recorded, plain = (torch.load(f"{name}/visual.pt") for name in ("recorded", "plain"))
     assert recorded.pop("sizes") == plain.pop("sizes")
     torch.testing.assert_close(recorded, plain)
