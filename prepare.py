@@ -17,6 +17,7 @@ Writes rows (.jsonl), and says what it kept and what it dropped.
 """
 
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -111,6 +112,8 @@ def read(options: Options, dropped: Dropped) -> Found:
 def from_file(options: Options, dropped: Dropped) -> Split:
     found = list(read(options, dropped))
     rows = to_rows(found, options.images or options.source[0].parent)
+    if lost := [row.image for row in rows if row.image and not os.path.isfile(row.image)]:
+        say(f"{len(lost):,} rows name a picture that is not there, such as {lost[0]}; --images gives their folder")
     held: set[str] = set()
     if options.hold_out:
         held = held_out(rows, [fields.get("family", "") for _, fields in found], options.hold_out)

@@ -262,3 +262,11 @@ def test_a_lone_cr_does_not_shift_the_texts_below_it():
         assert stored("s.json")["scores"]["cider"] == pytest.approx(7.5)
     Path("t.txt").write_bytes(given[:-1])  # four texts if the CR ends a line, and three if not
     assert refused(f"metrics t.txt {score}").startswith("t.txt, line 1: a lone carriage return")
+
+
+def test_an_accent_counts_the_same_however_it_is_saved():
+    whole, in_parts = "the caf\xe9 opens at six", "the cafe\u0301 opens at six"
+    write_rows("rows.jsonl", [{"text": "x", "references": [one]} for one in (whole, in_parts)])
+    write_rows("texts.jsonl", [in_parts, whole])
+    run("metrics texts.jsonl --rows rows.jsonl --only bleu_4 --out s.json")
+    assert stored("s.json")["scores"]["bleu_4"] == pytest.approx(1)

@@ -15,7 +15,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems all
 @pytest.fixture
 def photos():
     Path("photos").mkdir()
-    photograph(f"photos/{CAFE}.jpg", 0), photograph("photos/plain.jpg", 1)
+    photograph(f"photos/{CAFE}.jpg", 70), photograph("photos/plain.jpg", 71)
     Path(f"photos/{CAFE} broken.jpg").write_text("not a picture")
 
 

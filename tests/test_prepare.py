@@ -248,8 +248,10 @@ def test_a_line_for_each_caption_makes_a_row_for_each_picture(flags):
     ]
 
 
-def test_captions_may_be_numbered_and_apart_and_their_pictures_elsewhere():
+def test_captions_may_be_numbered_and_apart_and_their_pictures_elsewhere(capsys):
     Path("t.csv").write_text("id,image,caption\n1,red.jpg,A\n2,blue.jpg,B\n3,red.jpg,C\n")
+    run("prepare table t.csv --out rows.jsonl")
+    assert "2 rows name a picture that is not there, such as red.jpg" in capsys.readouterr().out
     run(f"prepare table t.csv --images {HARD}/tables/img --out rows.jsonl")
     assert [row["references"] for row in lines("rows.jsonl")] == [["A", "C"], ["B"]]
     assert all(Path(row["image"]).is_file() for row in lines("rows.jsonl"))
@@ -264,3 +266,16 @@ def test_a_lone_cr_makes_no_row_of_a_table(content):
         Path("t.csv").write_bytes(end.join([b"text", b"one", b'"two\rlines"', b""]))
         run("prepare table t.csv --out rows.jsonl")
         assert [row["text"].split() for row in lines("rows.jsonl")] == [["one"], ["two", "lines"]]
+
+
+def test_the_real_commongen_reads_the_same_in_the_hubs_layout(shared):
+    published = shared / "data/commongen/commongen.dev.jsonl"
+    sets = [one for one in lines(published) if one["concept_set"] != "cut_V#hair_N#style_N"]  # untagged, it has a twin
+    write_rows("own.jsonl", sets)
+    words = [[concept[:-2] for concept in one["concept_set"].split("#")] for one in sets]
+    pairs = zip(words, sets, strict=True)
+    write_rows("hub.jsonl", [{"concepts": own, "target": target} for own, one in pairs for target in one["scene"]])
+    for name in ("own", "hub"):
+        run(f"prepare commongen {name}.jsonl --out {name}.rows.jsonl")
+    own, hub = ([(row["text"], row["references"]) for row in lines(f"{name}.rows.jsonl")] for name in ("own", "hub"))
+    assert own == hub

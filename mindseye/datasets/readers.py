@@ -75,21 +75,19 @@ def rocstories(path: Path, dropped: Dropped) -> Found:
 def commongen(path: Path, dropped: Dropped) -> Found:
     """Its authors' files have `concept_set` and `scene`. The hub's have `concepts`, and `target` or `references`."""
     sentences: dict[str, list[str]] = defaultdict(list)  # a concept set is scored against all its sentences
-    first_order, unused = dict[frozenset[str], str](), set[str]()
+    first_order, unused = dict[str, str](), set[str]()
     for where, item in read_objects(path):
         unused |= item.keys() - {"concept_set", "concepts", "scene", "target", "references"}
         with expecting(where, "CommonGen's rows"):
             if "concepts" in item and "concept_set" not in item:
                 words = re.findall(r"[^\s,#]+", " ".join(as_list(item["concepts"])))
-                concepts = first_order.setdefault(frozenset(words), "#".join(words))
+                concepts = first_order.setdefault("#".join(sorted(words)), "#".join(words))  # each line shuffles them
             else:
                 concepts = tidy(item["concept_set"])
             dropped["joined to an earlier row of the same concepts"] += concepts in sentences
-            own = sentences[concepts]
-            own += map(tidy, as_list(item.get("scene")))  # the test split has none
-            for sentence in map(tidy, as_list(item.get("references")) + as_list(item.get("target"))):
-                if sentence not in own:  # the target may be one of the references
-                    own.append(sentence)
+            own = as_list(item.get("scene")) + as_list(item.get("references"))  # the test split has none
+            own += [target for target in as_list(item.get("target")) if target not in own]
+            sentences[concepts] += map(tidy, own)
     name_unused(path, unused)
     for concepts, references in sentences.items():
         words = re.sub(r"_[NV]\b", "", concepts).split("#")

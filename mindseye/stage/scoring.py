@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from statistics import fmean
 from typing import Any, Literal
@@ -177,7 +179,9 @@ class TextPairs(Pairs):
         self.keep(list(written), why_not)
         if not self.rows:
             raise Refusal(f"{rows_path}: no row has references, which {', '.join(NEED_REFERENCES)} need")
-        self.texts = [written[row.id] for row in self.rows]
+        nfc = partial(unicodedata.normalize, "NFC")  # é may be saved as one character, or as e and an accent
+        self.rows = [replace(row, text=nfc(row.text), references=[*map(nfc, row.references)]) for row in self.rows]
+        self.texts = [nfc(written[row.id]) for row in self.rows]
         self.columns = {
             "text": self.texts,
             "context": [row.text for row in self.rows],
