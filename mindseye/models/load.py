@@ -164,14 +164,13 @@ def weights_dtype(source: Source, hardware: Hardware) -> torch.dtype:
     return torch.float16 if "unet" in pipeline_parts(source) else torch.bfloat16
 
 
-def variant(source: Source, dtype: torch.dtype, only: str = "", announce: bool = False) -> str | None:
+def variant(source: Source, dtype: torch.dtype, only: str = "") -> str | None:
     """Many pipelines are published in half precision too, or in that alone: half the download, and the same weights."""
     parts = [only] if only else list(pipeline_parts(source))
     with source.opened() as name:
         files = Files(name, source.commit, parts)
     chosen = files.variant({torch.float16: ["fp16"], torch.bfloat16: ["bf16", "fp16"]}.get(dtype, []))
-    if announce:
-        files.announce(chosen)
+    files.announce(chosen)
     return chosen
 
 

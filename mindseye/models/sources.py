@@ -103,7 +103,7 @@ def find(name: str | Path | Source, flag: str = "the call", marker: str = "confi
         if path.is_absolute() or name.startswith("."):
             raise FileNotFoundError("no such folder")
         revision = Path(hub().hf_hub_download(name, marker)).parent.name
-    if marker != "model_index.json":  # what a pipeline downloads depends on the precision
+    if marker != "model_index.json":  # what a pipeline downloads depends on the precision, so loading says it
         announce(name, revision)
     return Source(name, flag, revision)
 

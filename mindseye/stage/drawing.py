@@ -33,8 +33,6 @@ def chosen_renderer(stage: Stage, options: Any, preset: Preset, hardware: Hardwa
     clip = stage.model("clip", options.clip or preset.clip) if best_of > 1 else None
 
     sampling = {} if is_ofa else chosen_sampling(stage, source, size)
-    if not is_ofa:
-        load.variant(source, load.weights_dtype(source, hardware), announce=True)
     is_rounded = hardware.may_round and hardware.dtype == torch.float32 and not is_ofa
     stage.resolved(size=size if "width" in sampling else None, precision=is_rounded)
     batch_size = options.batch_size or preset.batch_size
