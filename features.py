@@ -109,16 +109,20 @@ def for_inlg(options: Options, stage: Stage) -> None:
         ArrayFile(stage, pictures, source).fill(vectors, hardware, options.batch_size, record)
 
 
+def announce(out: Path, count: int, encoder: TextEncoder) -> Encoded:
+    """Say what the states will take, and begin their record."""
+    on_disk = count * math.prod(encoder.shape) * 2  # bytes, in float16
+    say(f"{out}: {count:,} captions need {in_bytes(on_disk)} of disk")
+    return Encoded(kind="captions", text_encoder=encoder.fingerprint())
+
+
 def for_gill(options: Options, stage: Stage) -> None:
     captions = [row.references[0] for row in stage.rows(options.source, need=["references"])]
     preset = stage.preset(options.models)
     source = stage.model("renderer", options.renderer or preset.renderer)
     hardware = stage.hardware(options.device)
     if not stage.up_to_date():
-        encoder = TextEncoder(source)
-        on_disk = len(captions) * math.prod(encoder.shape) * 2  # bytes, in float16
-        say(f"{options.out}: {len(captions):,} captions need {in_bytes(on_disk)} of disk")
-        record = Encoded(kind="captions", text_encoder=encoder.fingerprint())
+        record = announce(options.out, len(captions), TextEncoder(source))
         ArrayFile(stage, captions, source).fill(states, hardware, options.batch_size, record)
 
 

@@ -101,10 +101,10 @@ Split = tuple[Iterable[Row], Iterable[Row] | None]  # the rows, and those held o
 
 def read(options: Options, dropped: Dropped) -> Found:
     path = options.source[0]
-    if options.images and options.set != "table":
-        return readers.captioned(options.set, path, options.images, dropped)
     if options.set == "table":
         return readers.table(path, dropped, options.text_column, options.reference_column)
+    if options.images:
+        return readers.captioned(options.set, path, options.images, dropped)
     by_set = {"activitynet": readers.activitynet, "rocstories": readers.rocstories, "commongen": readers.commongen}
     return by_set[options.set](path, dropped)
 
@@ -112,7 +112,8 @@ def read(options: Options, dropped: Dropped) -> Found:
 def from_file(options: Options, dropped: Dropped) -> Split:
     found = list(read(options, dropped))
     rows = to_rows(found, options.images or options.source[0].parent)
-    if lost := [row.image for row in rows if row.image and not os.path.isfile(row.image)]:
+    unchecked = rows if options.set == "table" else []  # the other readers have looked for their pictures
+    if lost := [row.image for row in unchecked if row.image and not os.path.isfile(row.image)]:
         say(f"{len(lost):,} rows name a picture that is not there, such as {lost[0]}; --images gives their folder")
     held: set[str] = set()
     if options.hold_out:

@@ -24,12 +24,17 @@ def hub() -> Any:
     return huggingface_hub
 
 
+def snapshots(name: str) -> Path:
+    """Where the hub's cache keeps a model, in a folder for each commit."""
+    return Path(hub().constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+
+
 class Files:
     """Of a folder, or of a hub model at a commit. Only those in `parts` count: a pipeline has a folder for each."""
 
     def __init__(self, name: str, commit: str | None, parts: Collection[str] = ("",)) -> None:
         self.name, self.cache = name, Path(hub().constants.HF_HUB_CACHE)
-        self.folder = self.cache / f"models--{name.replace('/', '--')}/snapshots/{commit}" if commit else Path(name)
+        self.folder = snapshots(name) / commit if commit else Path(name)
         sizes = published(name, commit) if commit else {}
         if not sizes:
             sizes = {file.relative_to(self.folder): 0 for part in parts for file in (self.folder / part).glob("*")}
@@ -81,6 +86,5 @@ def published(name: str, commit: str) -> dict[Path, int]:
 
 def announce(name: str, commit: str) -> None:
     """For a model that is not a pipeline. The hub is not asked about one whose weights are here."""
-    snapshots = Path(hub().constants.HF_HUB_CACHE).glob(f"models--{name.replace('/', '--')}/snapshots/*/*")
-    if not any(map(kind_of, snapshots)):
+    if not any(map(kind_of, snapshots(name).glob("*/*"))):
         Files(name, commit).announce()

@@ -174,15 +174,13 @@ def variant(source: Source, dtype: torch.dtype, only: str = "") -> str | None:
     return chosen
 
 
-def lean_unet(source: Source, dtype: torch.dtype, variant: str | None) -> dict[str, Any]:
+def lean_unet(name: str, commit: str | None, dtype: torch.dtype, variant: str | None) -> dict[str, Any]:
     """diffusers would hold the whole file beside its converted copy. We read a tensor at a time."""
     from safetensors import safe_open
 
-    with source.opened() as name:
-        downloaded = (
-            at_commit(diffusers().DiffusionPipeline.download, source, variant=variant) if source.commit else name
-        )
-    folder, ending = Path(downloaded, "unet"), f"{variant}.safetensors" if variant else "safetensors"
+    if commit:
+        name = fetched(diffusers().DiffusionPipeline.download, name, revision=commit, variant=variant)
+    folder, ending = Path(name, "unet"), f"{variant}.safetensors" if variant else "safetensors"
     if not (file := folder / f"diffusion_pytorch_model.{ending}").exists():
         return {}
     with torch.device("meta"):
@@ -198,10 +196,11 @@ def lean_unet(source: Source, dtype: torch.dtype, variant: str | None) -> dict[s
 
 def pipeline(source: Source, hardware: Hardware) -> Any:
     dtype = weights_dtype(source, hardware)
-    files, to_widen = variant(source, dtype), dtype == torch.float16 and hardware.dtype == torch.float32
+    files = variant(source, dtype)
+    to_widen = dtype == torch.float16 and hardware.dtype == torch.float32
     is_lean = dtype != torch.float32 and pipeline_parts(source).get("unet") == ["diffusers", "UNet2DConditionModel"]
-    with source.opened():
-        parts = lean_unet(source, dtype, files) if is_lean else {}
+    with source.opened() as name:
+        parts = lean_unet(name, source.commit, dtype, files) if is_lean else {}
     loaded = at_commit(
         diffusers().AutoPipelineForText2Image.from_pretrained, source, dtype=dtype, variant=files, **parts
     )

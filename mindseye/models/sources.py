@@ -28,7 +28,8 @@ class Source:
 
     @property
     def commit(self) -> str | None:
-        return None if self.revision.startswith("files:") else self.revision
+        """None unless the model is on the hub."""
+        return None if self.name.startswith("pocket:") or Path(self.name).exists() else self.revision
 
     @property
     def short_name(self) -> str:
@@ -82,9 +83,8 @@ def explained(name: str, flag: str) -> Iterator[None]:
 
 def is_cached(source: Source, *files: str) -> bool:
     """Has each of these files of a hub model been downloaded, or been found not to exist?"""
-    is_on_hub = not source.name.startswith("pocket:") and not Path(source.name).exists()
-    return is_on_hub and all(
-        hub().try_to_load_from_cache(source.name, file, revision=source.revision) for file in files
+    return bool(source.commit) and all(
+        hub().try_to_load_from_cache(source.name, file, revision=source.commit) for file in files
     )
 
 

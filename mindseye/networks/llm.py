@@ -59,7 +59,8 @@ class LLM:
     def opens_thought(self) -> str:
         """The mark with which it starts to think though told not to, at its template's bidding or unbidden."""
         ids = self.encode("Describe a harbour in one sentence.")
-        if marks := [mark for mark in THOUGHTS if self.tokenizer.decode(ids).rstrip().endswith(mark)]:
+        question = self.tokenizer.decode(ids).rstrip()
+        if marks := [mark for mark in THOUGHTS if question.endswith(mark)]:
             return marks[0]
         asked, said = len(ids), ""
         while said not in THOUGHTS and any(mark.startswith(said) for mark in THOUGHTS) and len(ids) < asked + 16:
