@@ -1,8 +1,15 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python3.15 || echo python3)
 MODELS ?= pocket
-NEW_ENOUGH = -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+TASK ?= activitynet
+NEW_ENOUGH = -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2> /dev/null
 
-.PHONY: demo test
+.PHONY: inlg wit demo test
+
+inlg: .venv/installed
+	recipes/inlg.sh $(TASK)
+
+wit: .venv/installed
+	recipes/wit.sh
 
 demo: .venv/installed
 	.venv/bin/python illustrate.py examples/island.md --out out/demo --pictures 5 --models $(MODELS)
@@ -12,8 +19,15 @@ test: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 -m "not slow"
 
 .venv/installed: requirements.txt pyproject.toml
-	@$(PYTHON) $(NEW_ENOUGH) || { echo "mindseye needs Python 3.11 or later: name one, as in make PYTHON=python3.12" >&2; exit 1; }
-	@# A .venv whose install never finished may have the wrong Python. It stays only if that is the one asked for now.
-	test -e $@ || [ "$$(.venv/bin/python -V 2>&1)" = "$$($(PYTHON) -V)" ] || $(PYTHON) -m venv --clear .venv
 	.venv/bin/python -m pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
 	touch $@
+
+# A .venv is made anew unless it has a Python that is new enough, and pip.
+ifneq ($(shell .venv/bin/python $(NEW_ENOUGH) && test -e .venv/bin/pip && echo usable), usable)
+.PHONY: new-venv
+.venv/installed: new-venv
+new-venv:
+	@$(PYTHON) $(NEW_ENOUGH) || { echo "mindseye needs Python 3.15. Install it, or name it: make PYTHON=/path/to/python3.15" >&2; exit 1; }
+	@test ! -e .venv || echo "Replacing .venv, which is from an older Python or no longer works."
+	$(PYTHON) -m venv --clear .venv
+endif

@@ -19,7 +19,7 @@
 # DRAW, ENCODE, PRETRAIN, TUNE, SCORE   more flags for render (or retrieve), features, pretrain_mapper, finetune and metrics
 set -euo pipefail
 TASK=${1:?usage: recipes/inlg.sh activitynet|rocstories|commongen|custom}
-ROOT=$(dirname "$0")/..
+ROOT=$(CDPATH="" cd "$(dirname "$0")/.." && pwd)
 MODELS=${MODELS:-pocket} SEEDS=${SEEDS:-41} OUT=${OUT:-out/$TASK} RUNS=${RUNS:-text prefix contrastive shuffled}
 [ -x "$ROOT/.venv/bin/python" ] && PATH=$ROOT/.venv/bin:$PATH
 [ "${KEEP:-}" = 0 ] && KEEP=""

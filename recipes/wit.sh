@@ -18,7 +18,7 @@
 # LAUNCH    how to start the stages that share out work, such as "torchrun --nproc-per-node 6"
 # PREPARE, ENCODE, TUNE, DRAW, FIND, SCORE   more flags for prepare, features, wit_finetune, wit_images, retrieve, metrics
 set -euo pipefail
-ROOT=$(dirname "$0")/..
+ROOT=$(CDPATH="" cd "$(dirname "$0")/.." && pwd)
 MODELS=${MODELS:-pocket} OUT=${OUT:-out/wit} TRAIN_ROWS=${TRAIN_ROWS:-359800}
 [ -n "${PHOTOS:-}" ] && : "${PROMPTS:=1 2 3}" "${EXTRAS=truncate title scene}"
 if [ "$MODELS" = paper ]; then

@@ -13,7 +13,7 @@ from mindseye.networks.encoders import SentenceEncoder
 import numpy as np
 import pytest
 import torch
-from conftest import HARD, lines, photograph, refused, run, spy, stored, write_rows
+from conftest import ROOT, HARD, lines, photograph, refused, run, spy, stored, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -217,15 +217,12 @@ def test_our_tokeniser_is_cocos_on_real_stories_and_meteor_runs(shared):
 def test_a_captioner_that_needs_a_chat_template():
     from mindseye.console import Refusal
 
-    from skimage import data
-
     try:
         captioner = scorers.Captioner("HuggingFaceTB/SmolVLM-256M-Instruct")
     except Refusal as refusal:
         pytest.skip(str(refusal))
-    cat, cup = (
-        caption.lower() for caption in captioner([Image.fromarray(data.chelsea()), Image.fromarray(data.coffee())])
-    )
+    photographs = [Image.open(ROOT / f"examples/photos/{name}.jpg") for name in ("cat", "coffee")]
+    cat, cup = (caption.lower() for caption in captioner(photographs))
     assert "cat" in cat and "cup" in cup and not any(caption.startswith("in this") for caption in (cat, cup))
 
 

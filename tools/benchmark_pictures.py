@@ -17,6 +17,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from timing import Options, race
+lazy import openvino
+
+PHOTOS = Path(__file__).resolve().parent.parent / "examples/photos"
 
 
 def stable_diffusion(**unet: int) -> Any:
@@ -59,12 +62,11 @@ def time_render(options: Options, chosen: Hardware) -> dict[str, float]:
 
 
 def time_photos(options: Options, chosen: Hardware) -> dict[str, float]:
-    from skimage import data
-
+    samples = [Image.open(PHOTOS / f"{name}.jpg") for name in ("coffee", "cat", "rocket")]
     paths, rng = [Path(f"{i}.jpg") for i in range(32)], np.random.default_rng(0)
     grain = rng.integers(-6, 7, (3000, 4000, 3), dtype=np.int16)  # as a sensor's, it is most of a JPEG's 3 MB
     for i, path in enumerate(paths):
-        scene = Image.fromarray((data.coffee, data.chelsea, data.rocket)[i % 3]()).rotate(i).resize((4000, 3000))
+        scene = samples[i % 3].rotate(i).resize((4000, 3000))
         Image.fromarray((np.array(scene) + grain).clip(0, 255).astype(np.uint8)).save(path, quality=92)
     eye = photos.Eye(sources.find_clip(presets.LAPTOP.clip), chosen)
     plain = load.clip(eye.source, chosen)[:2]
@@ -86,7 +88,6 @@ def time_openvino(options: Options, chosen: Hardware) -> dict[str, float]:
     if chosen.device.type != "cpu" or not find_spec("openvino"):
         print("render_vs_openvino is left out: it needs a CPU, and `pip install --no-deps openvino`")
         return {}
-    import openvino
 
     class Traceable(torch.nn.Module):
         def __init__(self, model: Any) -> None:

@@ -1,11 +1,9 @@
-"""The second half of `make demo`: put scikit-image's sample photographs into examples/museum.md.
+"""The second half of `make demo`: put the sample photographs into examples/museum.md.
 
 python tools/demo_photos.py out/demo
 """
 
-import shutil
 import sys
-from importlib.metadata import distribution
 from pathlib import Path
 
 from mindseye.console import Refusal
@@ -13,9 +11,7 @@ from mindseye.models import sources
 from mindseye.models.presets import LAPTOP
 from mindseye.stage.cli import run_script
 
-ARTICLE = Path(__file__).parent.parent / "examples" / "museum.md"  # it credits the photographs
-SAMPLES = ["astronaut.png", "brick.png", "chelsea.png", "coffee.png", "coins.png", "grass.png", "gravel.png"]
-SAMPLES += ["hubble_deep_field.jpg", "retina.jpg", "rocket.jpg"]
+EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def main(out: Path) -> None:
@@ -24,10 +20,7 @@ def main(out: Path) -> None:
         sources.find(LAPTOP.alt_text, "--captioner")
     except Refusal as refusal:
         return print(f"The page with photographs is left out, since a model cannot be had here. {refusal}")
-    (photos := out / "photos").mkdir(parents=True, exist_ok=True)
-    for name in SAMPLES:
-        shutil.copyfile(str(distribution("scikit-image").locate_file(f"skimage/data/{name}")), photos / name)
-    run_script("illustrate", [str(ARTICLE), f"--photos={photos}", "--pictures=5", f"--out={out}"])
+    run_script("illustrate", [f"{EXAMPLES}/museum.md", f"--photos={EXAMPLES}/photos", "--pictures=5", f"--out={out}"])
 
 
 if __name__ == "__main__":

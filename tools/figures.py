@@ -31,7 +31,6 @@ import torch
 import torch.nn.functional as F
 import tyro
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from skimage import data
 
 ROOT = Path(__file__).resolve().parent.parent
 FIGURES = ROOT / "docs/figures"
@@ -202,10 +201,8 @@ def captions(mapper: Path) -> None:
     models = records.read(mapper, records.Pretrained).models
     clip, writer = Clip(models["clip"].name), Writer(models["lm"].name)
     writer.visual = Visual.read(mapper)
-    photographs = [
-        Image.fromarray(load()).convert("RGB")
-        for load in (data.astronaut, data.camera, data.chelsea, data.coffee, data.rocket)
-    ]
+    names = ["astronaut", "camera", "cat", "coffee", "rocket"]
+    photographs = [Image.open(ROOT / f"examples/photos/{name}.jpg").convert("RGB") for name in names]
     v = clip.pixels(torch.stack([clip.preprocess(photograph) for photograph in photographs]))
     said = [pretrain_mapper.caption(writer.eval(), one[None]) for one in v]
     sheet("captions", [[("", picture, words) for picture, words in zip(photographs, said, strict=True)]], 150, lines=4)
