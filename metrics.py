@@ -22,7 +22,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import TypeVar
 
 from mindseye.console import Batches
 from mindseye.formats.arrays import stacked
@@ -80,10 +79,7 @@ class Options:
     keep: Keep = False
 
 
-T = TypeVar("T")
-
-
-def shuffled(values: list[T]) -> list[T]:
+def shuffled[T](values: list[T]) -> list[T]:
     """For the floor: each row gets the next row's value. The rows come in a random order, so that one is unrelated."""
     return values[1:] + values[:1]
 
@@ -236,9 +232,9 @@ def score_text(name: str, pairs: TextPairs) -> Score:
         return Score(overall=diversity(texts), human=diversity(human), columns=dict(reps))
     if name == "coverage":
         concepts = [row.text for row in pairs.rows]
-        floor = mean([*map(coverage, texts, shuffled(concepts))])
+        floor = mean([*map(coverage, texts, shuffled(concepts), strict=True)])
         by_people = mean([coverage(row.references[0], row.text) for row in pairs.rows if row.references])
-        return Score([*map(coverage, texts, concepts)], floor=floor, human=by_people)
+        return Score([*map(coverage, texts, concepts, strict=True)], floor=floor, human=by_people)
     if name == "bertscore":
         return by_encoder("bertscore", texts, references, pairs)
     if name == "mauve":
@@ -255,7 +251,7 @@ def score_text(name: str, pairs: TextPairs) -> Score:
     return Score(each, overall, floor=scorer(unrelated)[0], columns=dict(counts))
 
 
-def of_both(work: Callable[..., Iterator[list[T]]], role: str, pairs: PicturePairs) -> tuple[list[T], list[T]]:
+def of_both[T](work: Callable[..., Iterator[list[T]]], role: str, pairs: PicturePairs) -> tuple[list[T], list[T]]:
     """Of the drawn pictures, and of the real ones. `shared` lets the next method's run find the real ones done."""
     scorer = pairs.scorers[role]
     results = pairs.stage.shared.each(work, pairs.drawn + pairs.real, scorer, batch_size=scorer.batch_size)
@@ -277,7 +273,8 @@ def score_pictures(name: str, pairs: PicturePairs) -> Score:
         pairs.columns["caption"], pairs.columns["reference_caption"] = of_both(captions, "captioner", pairs)
     said, reference = list(pairs.columns["caption"]), list(pairs.columns["reference_caption"])
     if name == "caption_rouge_l":
-        return Score([*map(rouge_l, said, reference)], floor=mean([*map(rouge_l, said, shuffled(reference))]))
+        floor = mean([*map(rouge_l, said, shuffled(reference), strict=True)])
+        return Score([*map(rouge_l, said, reference, strict=True)], floor=floor)
     return by_encoder(name.removeprefix("caption_"), said, [[one] for one in reference], pairs)
 
 

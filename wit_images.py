@@ -17,10 +17,11 @@ Reads rows, and for gill a checkpoint. Writes a folder of PNG files; its index.h
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Any, Literal
 
-from mindseye.console import Batches, chunks, progress, say
+from mindseye.console import Batches, progress, say
 from mindseye.formats.rows import Row
 from mindseye.networks import gill, scene
 from mindseye.networks.llm import ANSWER_TOKENS, LLM, ChosenLLM, one_sentence
@@ -159,7 +160,7 @@ def imagine(batches: Batches[Job], checkpoint: Path, llm: ChosenLLM) -> tuple[di
     model = gill.GILL.read(checkpoint).to(lm.device)
     states, was_cut = {}, {}
     longest_first = sorted((job for jobs in batches for job in jobs), key=lambda job: -len(job.prompt))
-    for jobs in progress(chunks(longest_first, llm.batch_size), "reading"):
+    for jobs in progress(list(batched(longest_first, llm.batch_size)), "reading"):
         ids, lost = gill.tokenise(tokenizer, lm, [job.prompt for job in jobs], llm.max_tokens)
         g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
         output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5

@@ -1,17 +1,15 @@
 """Talking to the user: one line when a command cannot go on, and one voice when several processes run."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import pairwise
-from typing import TypeVar
+from itertools import batched, pairwise
 
-from tqdm import tqdm
+lazy from accelerate.utils import gather_object
+lazy from tqdm import tqdm
 
-T = TypeVar("T")
-R = TypeVar("R")
-Batches = list[list[T]]
+type Batches[T] = list[list[T]]
 
 
 class Refusal(Exception):
@@ -32,12 +30,10 @@ def processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def gather(own: list[T]) -> list[T]:
+def gather[T](own: list[T]) -> list[T]:
     """Every process's list, joined. It waits for them all."""
     if processes() == 1:
         return own
-    from accelerate.utils import gather_object
-
     return gather_object(own)
 
 
@@ -60,11 +56,7 @@ def in_bytes(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 10**8 else f"{size / 1e6:.1f} MB"
 
 
-def chunks(items: Sequence[T], size: int) -> Batches[T]:
-    return [list(items[start : start + size]) for start in range(0, len(items), size)]
-
-
-def ahead(function: Callable[[T], R], groups: Batches[T], threads: int | None) -> Iterator[list[R]]:
+def ahead[T, R](function: Callable[[T], R], groups: Batches[T], threads: int | None) -> Iterator[list[R]]:
     """Each group's results. While the caller works on one, threads start on the next."""
     with ThreadPoolExecutor(threads) as workers:
         started = (workers.map(function, group) for group in [*groups, []])
@@ -72,7 +64,7 @@ def ahead(function: Callable[[T], R], groups: Batches[T], threads: int | None) -
             yield list(results)
 
 
-def progress(groups: Batches[T], doing: str) -> Iterator[list[T]]:
+def progress[B: Sized](groups: Sequence[B], doing: str) -> Iterator[B]:
     """Each group in turn, under a progress bar when there is a terminal to show it."""
     with tqdm(total=sum(map(len, groups)), desc=doing, leave=False, disable=True if rank() else None) as bar:
         for group in groups:
@@ -80,8 +72,8 @@ def progress(groups: Batches[T], doing: str) -> Iterator[list[T]]:
             bar.update(len(group))
 
 
-def batches(items: Sequence[T], size: int, doing: str) -> Iterator[list[T]]:
-    return progress(chunks(items, size), doing)
+def batches[T](items: Sequence[T], size: int, doing: str) -> Iterator[list[T]]:
+    return progress([list(batch) for batch in batched(items, size)], doing)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -13,7 +13,7 @@ from mindseye.networks.encoders import SentenceEncoder
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, HARD, lines, photograph, refused, run, spy, stored, write_rows
+from conftest import HARD, ROOT, lines, photograph, refused, run, spy, stored, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image

@@ -10,13 +10,12 @@ import tarfile
 import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
-from itertools import cycle
+from itertools import batched, cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import generate
-from mindseye.console import chunks
 from mindseye.formats.files import write_lines
 from mindseye.formats.rows import read_rows
 from mindseye.models import presets, sources
@@ -26,6 +25,7 @@ from mindseye.networks.tasks import TASKS
 
 import numpy as np
 from timing import Options, Sides, race
+lazy import ctranslate2
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / os.environ.get("MINDSEYE_SHARED", "../shared") / "data"
@@ -156,11 +156,11 @@ def time_ctranslate2(options: Options, chosen: Hardware) -> dict[str, float]:
     if not find_spec("ctranslate2") or not SAMPLES.is_dir():
         print("left out: it needs the real samples, and `pip install --no-deps ctranslate2`")
         return {}
-    import ctranslate2
 
     model, task = trained("commongen", options.device, pictures=False), TASKS["commongen"]
     writer = load_writer(sources.find(f"./{model}"), chosen)
-    batches = chunks(read_rows(Path(sample("test", round(48 * options.scale), "commongen")[0])), 6)
+    rows = read_rows(Path(sample("test", round(48 * options.scale), "commongen")[0]))
+    batches = [list(batch) for batch in batched(rows, 6)]
     ctranslate2.converters.TransformersConverter(model).convert("converted")
 
     def ours() -> list[str]:

@@ -26,11 +26,11 @@ def place(before: str) -> int:
 
 
 def errors(post: Path, out: Path) -> list[int]:
-    truth, lines = json.loads((post / "truth.json").read_bytes()), (post / "article.md").read_text("utf-8").split("\n")
+    truth, lines = json.loads((post / "truth.json").read_bytes()), (post / "article.md").read_text().split("\n")
     flags = [f"--photos={post / 'photos'}", f"--pictures={len(truth)}", f"--out={out}", "--no-draw"]
     with contextlib.redirect_stdout(io.StringIO()):
         run_script("illustrate", [str(post / "article.md"), *flags])
-    copy = (out / "article.illustrated.md").read_text("utf-8")
+    copy = (out / "article.illustrated.md").read_text()
     ours = {
         marker[1]: place(copy[: marker.start()]) for marker in re.finditer(r"(?m)^[ >]*<!-- picture: (.*) -->", copy)
     }

@@ -212,7 +212,7 @@ def main(options: Options) -> None:
     FIGURES.mkdir(exist_ok=True)
     wit, inlg = Path("out/wit"), Path("out/activitynet")
     for page in sorted(ROOT.glob("docs/tutorial-*.md")) if options.commands else ():
-        lesson = page.read_text("utf-8").partition("## Exercises")[0]
+        lesson = page.read_text().partition("## Exercises")[0]
         commands = re.findall(r"(?m)^python (\w+)\.py (.*)", lesson.replace("\\\n", ""))
         for script, arguments in commands:
             if "out/own" not in arguments:  # those need a table of the reader's

@@ -187,7 +187,7 @@ class Scanner:
         else:  # a price
             self.keep(token.end())
 
-    def scan(self) -> "Scanner":
+    def scan(self) -> Scanner:
         text = self.text
         if not self.inside_block and (front := FRONT_MATTER.match(text)):
             self.front_matter = front.group()

@@ -41,7 +41,7 @@ def drawing_only(content: bytes) -> str | None:
     """An SVG without what its editor noted in it, such as the author and the folder that it was saved in."""
     try:
         root = ElementTree.fromstring(content)
-    except (ElementTree.ParseError, ValueError, LookupError):
+    except ElementTree.ParseError, ValueError, LookupError:
         return None
     unwanted = {SVG + name for name in ("metadata", "title", "desc", "script")}
     for element in root.iter():

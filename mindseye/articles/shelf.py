@@ -6,7 +6,6 @@ path below another folder. So the article alone says where each file belongs.
 
 import functools
 import re
-import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,7 +136,7 @@ class Shelf:
         moves = {self.lying[home]: wanted[home] for home in due if home not in needed}
         for file, target in moves.items():
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(file, target)
+            file.move(target)
         self.lying |= {home: wanted[home] for home in due if home not in needed}
         # Hugo never clears its output, so what it copied or resized there would be uploaded with every later build.
         if leaving and (site := self.layout.site) and site.built.parent == site.root:

@@ -29,7 +29,7 @@ DRAWN_BY = ("models", "style", "renderer", "size", "steps", "guidance", "best_of
 
 def flag(name: str, value: str, root: Path) -> str:
     if token := re.search(r"\(elsewhere on this machine, (\w{8})\)$", value):
-        value = note.read_text("utf-8") if (note := cache_folder() / "places" / token[1]).exists() else value
+        value = note.read_text() if (note := cache_folder() / "places" / token[1]).exists() else value
     elif value.startswith("./") and name != "link":
         value = "./" + relative(root / value, Path())
     return "" if name in ("article", "out", "device") else f" --{name.replace('_', '-')} {shlex.quote(value)}"
@@ -45,7 +45,7 @@ class Earlier:
         try:
             self.record = parse_json(path.read_bytes()) if path else {}
             self.places = self.read(layout.root) if self.is_due else parse_json(self.text_of("upgraded") or "[]")
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except ValueError, TypeError, KeyError, AttributeError:
             raise Refusal(f"{path}: damaged, or not an earlier mindseye's record; move it away") from None
         files = [one.get("file") for one in [*self.record.get("made", {}).values(), *self.places]]
         self.stems = {Path(file).stem for file in files if file}

@@ -1,7 +1,6 @@
 """Writing prepared rows, so that corrections made by hand survive and held-out rows never lie beside their twins."""
 
 import json
-import shutil
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -47,7 +46,7 @@ def write_rows(
 ) -> tuple[records.Prepared, int]:
     """A row at a time, since WIT's are never all in memory. Returns their record, and their number of words."""
     ids, text_digests, words = [], [], 0
-    with draft.open("w", encoding="utf-8", errors=ESCAPED, newline="\n") as file:
+    with draft.open("w", errors=ESCAPED, newline="\n") as file:
         for row in rows:
             file.write(json.dumps(row.stored(out.parent), ensure_ascii=False) + "\n")
             ids.append(row.id)
@@ -97,5 +96,5 @@ def keep_if_unsure(out: Path, draft: Path) -> None:
     """A record without `content` cannot tell whether its file was corrected by hand."""
     record = records.peek(out)
     if record and record.complete and not record.content and out.is_file() and file_digest(out) != file_digest(draft):
-        copy = shutil.copy(out, out.with_suffix(f".{file_digest(out)[:6]}.old"))
+        copy = out.copy(out.with_suffix(f".{file_digest(out)[:6]}.old"), preserve_metadata=True)
         say(f"{out} changes; in case you corrected it, its earlier rows are in {copy}")

@@ -4,11 +4,12 @@ import io
 import time
 from collections.abc import Callable
 from email.utils import parsedate_to_datetime
+from itertools import batched
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
-from mindseye.console import Refusal, chunks, say
+from mindseye.console import Refusal, say
 from mindseye.formats.files import digest, whole
 from mindseye.formats.pictures import Unreadable, open_picture
 from mindseye.formats.store import Store
@@ -143,7 +144,7 @@ class Wikimedia:
         """Put in `types` what each page is an instance of (P31): None for a page that is gone or has no item."""
         new = sorted({title for title in titles if title not in self.types})
         self.types.update({title: None for title in new if "|" in title})  # no page is so named; it splits a request
-        for batch in chunks([title for title in new if "|" not in title], BATCH):
+        for batch in batched([title for title in new if "|" not in title], BATCH):
             pages = {"action": "query", "prop": "pageprops", "ppprop": "wikibase_item", "redirects": 1}
             query = self.ask(self.wikipedia, "query", **pages, titles="|".join(batch))
             renamed = {step["from"]: step["to"] for step in query.get("normalized", []) + query.get("redirects", [])}

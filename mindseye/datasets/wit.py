@@ -80,7 +80,7 @@ def shard(path: Path, dropped: Counter[str]) -> Iterator[dict[str, str]]:
                         dropped["too few or too many fields"] += 1
                     else:
                         yield dict(zip(header, cells + [""] * len(header), strict=False))
-    except (EOFError, zlib.error, gzip.BadGzipFile):
+    except EOFError, zlib.error, gzip.BadGzipFile:
         raise Refusal(f"{path}: cut short, or not a gzip file; download it again") from None
     except UnicodeDecodeError:
         raise Refusal(f"{path}: not UTF-8, as WIT's shards are") from None

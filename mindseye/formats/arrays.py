@@ -15,7 +15,7 @@ import numpy as np
 def mapped(path: Path) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, "r")
-    except (ValueError, EOFError):
+    except ValueError, EOFError:
         raise Refusal(f"{path}: cut short, or not an array of numbers from np.save") from None
 
 
@@ -62,7 +62,7 @@ class Features:
             total += self[batch].sum(0)
         return (total / len(self.rows)).astype(np.float32)
 
-    def shuffled(self) -> "Features":
+    def shuffled(self) -> Features:
         """Each row with another row's line."""
         partners = shuffled_partners([row.id for row in self.rows])
         return replace(self, places=[self.places[i] for i in partners])

@@ -53,7 +53,7 @@ def hidden(path: Path, suffix: str) -> Path:
 
 
 def relative(path: Path, start: Path) -> str:
-    return Path(os.path.relpath(path.resolve(), start.resolve())).as_posix()
+    return path.resolve().relative_to(start.resolve(), walk_up=True).as_posix()
 
 
 def remove(path: Path) -> None:
@@ -91,7 +91,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_lines(path: Path, objects: Iterable[dict[str, Any]]) -> None:
-    with whole(path) as draft, draft.open("w", encoding="utf-8", errors=ESCAPED, newline="\n") as file:
+    with whole(path) as draft, draft.open("w", errors=ESCAPED, newline="\n") as file:
         file.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in objects)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from mindseye.console import Refusal
 from mindseye.formats.files import digest, file_digest, hidden, remove, write_text
@@ -146,20 +146,17 @@ class Scored(Record):
     STAGES = ("metrics",)
 
 
-R = TypeVar("R", bound=Record)
-
-
 def record_path(output: Path) -> Path:
     return output / "record.json" if output.is_dir() else output.with_name(output.name + ".json")
 
 
-def parse(path: Path, kind: type[R]) -> R:
+def parse[R: Record](path: Path, kind: type[R]) -> R:
     try:
         fields = parse_json(path.read_bytes())
         if fields["format"] > FORMAT:
             raise Refusal(f"{path}: format {fields['format']} needs a newer mindseye")
         return msgspec.convert(fields | {"stage": fields["stage"]}, kind)
-    except (ValueError, TypeError, KeyError, msgspec.ValidationError):
+    except ValueError, TypeError, KeyError, msgspec.ValidationError:
         raise Refusal(f"{path}: damaged, or not a mindseye record") from None
 
 
@@ -169,7 +166,7 @@ def peek(output: Path) -> Record | None:
     return parse(path, Record) if path.is_file() else None
 
 
-def read(output: Path, kind: type[R]) -> R:
+def read[R: Record](output: Path, kind: type[R]) -> R:
     """The record of a finished output of the right stage."""
     output.stat()
     record = peek(output)
@@ -182,7 +179,7 @@ def read(output: Path, kind: type[R]) -> R:
     return parse(record_path(output), kind)
 
 
-def read_if_any(output: Path, kind: type[R]) -> R | None:
+def read_if_any[R: Record](output: Path, kind: type[R]) -> R | None:
     """For a file that a user may have written, and that then has no record."""
     output.stat()
     return read(output, kind) if peek(output) else None

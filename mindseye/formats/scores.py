@@ -46,10 +46,10 @@ class Scores:
 def read_scores(path: Path) -> Scores:
     try:
         return msgspec.convert(parse_json(path.read_bytes()), Scores)
-    except (ValueError, msgspec.ValidationError):
+    except ValueError, msgspec.ValidationError:
         raise Refusal(f"{path}: not a file of scores, or a damaged one; run metrics.py again") from None
 
 
 def write_scores(path: Path, scores: Scores) -> None:
-    with path.open("w", encoding="utf-8", errors=ESCAPED) as file:
+    with path.open("w", errors=ESCAPED) as file:
         json.dump(msgspec.to_builtins(scores), file, indent=1, ensure_ascii=False, allow_nan=False)

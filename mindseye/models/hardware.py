@@ -27,7 +27,7 @@ class Hardware:
     device: torch.device = field(compare=False)
     dtype: torch.dtype = torch.float32  # what the arithmetic is done in
     may_round: bool = field(default=False, compare=False)  # a CPU may store a renderer's weights in half precision
-    threads: int | None = field(default=os.cpu_count(), compare=False)  # that decode pictures
+    threads: int | None = field(default=os.process_cpu_count(), compare=False)  # that decode pictures
 
     def __str__(self) -> str:
         return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 
 
 def table(preset: str, part: str) -> dict[str, Any]:

@@ -5,7 +5,8 @@
 Every vector here has length 1 unless it says otherwise, so a cosine is a dot product.
 """
 
-from mindseye.console import chunks
+from itertools import batched
+
 from mindseye.formats.sentences import sentences
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU, Hardware
@@ -43,7 +44,7 @@ class Clip:
     def texts(self, texts: list[str]) -> Tensor:
         """(texts, width). CLIP reads 77 tokens, about 55 words, and drops the rest."""
         vectors: dict[str, Tensor] = {}
-        for part in chunks(sorted(set(texts), key=lambda text: (len(text), text)), TEXTS_AT_A_TIME):
+        for part in batched(sorted(set(texts), key=lambda text: (len(text), text)), TEXTS_AT_A_TIME):
             vectors.update(zip(part, self.tokens(self.tokenizer(part).to(self.device)).cpu(), strict=True))
         return F.normalize(torch.stack([vectors[text] for text in texts]))
 

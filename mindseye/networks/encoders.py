@@ -1,8 +1,8 @@
 """Models like BERT, which give each token of a text a state. They run in float32 on any device."""
 
 from dataclasses import dataclass
+from itertools import batched
 
-from mindseye.console import chunks
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.models.quick_inference import quicken
@@ -33,7 +33,7 @@ class TokenEncoder:
     @torch.no_grad()
     def __call__(self, texts: list[str], batch_size: int = 16) -> list[Tokens]:
         found = {}
-        for part in chunks(sorted(set(texts), key=lambda text: (len(text), text)), batch_size):  # little padding
+        for part in batched(sorted(set(texts), key=lambda text: (len(text), text)), batch_size):  # little padding
             batch = self.tokenizer(
                 [self.lead + text.strip() if text.strip() else "" for text in part],
                 padding=True, padding_side="right", truncation=True, max_length=self.limit,

@@ -79,7 +79,7 @@ class GILL(nn.Module):
         return {"state_dict": {key: tensor.detach().cpu().clone() for key, tensor in tensors.items()}}
 
     @classmethod
-    def read(cls, path: Path | str) -> "GILL":
+    def read(cls, path: Path | str) -> GILL:
         """Our checkpoint or GILL's released one. The sizes are read off the tensors, and other tensors are ignored."""
         stored = checkpoints.read(Path(path)).get("state_dict", {})
         tensors = {key.removeprefix("module."): value for key, value in stored.items()}

@@ -7,10 +7,11 @@ t        = Projection(mean state)       what the LM wrote, taken back into CLIP'
 
 import unicodedata
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
-from mindseye.console import Refusal, chunks, listed, say
+from mindseye.console import Refusal, listed, say
 from mindseye.formats.rows import Row
 from mindseye.models import checkpoints, load, sources
 from mindseye.models.hardware import CPU, sent
@@ -59,7 +60,7 @@ class Visual(nn.Module):
         checkpoints.write({"sizes": self.sizes, "state_dict": tensors}, path)
 
     @classmethod
-    def read(cls, path: Path | str) -> "Visual":
+    def read(cls, path: Path | str) -> Visual:
         stored = checkpoints.read(Path(path))
         if "sizes" not in stored:
             raise Refusal(f"{path}: not a mapper from pretrain_mapper.py")
@@ -177,7 +178,7 @@ class Writer(nn.Module):
 
     def tokenise(self, texts: list[str], limit: int, what: str, special: bool) -> list[list[int]]:
         ids = []
-        for part in chunks(texts, 1024):
+        for part in batched(texts, 1024):
             # split_special_tokens: a text that quotes "</s>" does not end there.
             settings = {"add_special_tokens": special, "split_special_tokens": True}
             ids += self.tokenizer(part, truncation=True, max_length=limit, **settings).input_ids

@@ -8,10 +8,9 @@ In BART and T5 the encoder reads the prefix, and the decoder's sequence is the c
 """
 
 from contextlib import ExitStack
-from itertools import groupby
+from itertools import batched, groupby
 from statistics import median_low
 
-from mindseye.console import chunks
 from mindseye.formats.rows import Row
 from mindseye.models.hardware import sent
 from mindseye.networks.inlg import Example, Prediction, Writer
@@ -55,7 +54,7 @@ class PackingWriter(Writer):
     def groups(self, examples: list[Example]) -> list[list[int]]:
         """The places of the examples that share a sequence. They are neighbours, and of one row."""
         by_row = [list(places) for _, places in groupby(range(len(examples)), lambda i: examples[i].row)]
-        return [group for places in by_row for group in chunks(places, self.together)]
+        return [list(group) for places in by_row for group in batched(places, self.together)]
 
     def forward(self, batch: list[Example], v: Tensor | None) -> Prediction:
         family = self.lm.config.model_type

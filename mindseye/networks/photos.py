@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-THREADS = min(8, os.cpu_count() or 1)  # that decode; each may hold 50 megapixels
+THREADS = min(8, os.process_cpu_count() or 1)  # that decode; each may hold 50 megapixels
 SKETCH = 12  # pixels a side of the miniature by which a copy is known
 Decoded = tuple[torch.Tensor, bytes, str | None]  # pixels for CLIP, the sketch, and when it was taken
 
@@ -49,7 +49,7 @@ class Photos:
         grey -= grey.mean(1, keepdims=True)
         return grey / (np.linalg.norm(grey, axis=1, keepdims=True) + 1e-3)
 
-    def alike(self, other: "Photos", i: int) -> np.ndarray:
+    def alike(self, other: Photos, i: int) -> np.ndarray:
         """Which of these are photograph `i` of `other` again: resized, recoloured, trimmed, or the next of a burst."""
         content, layout = self.vectors @ other.vectors[i], self.shading @ other.shading[i]
         found = (layout > 0.98) | ((content > 0.92) & (layout > 0.6))

@@ -1,10 +1,11 @@
 """Around a lesson's `draw`: a seed for each row, the best of several pictures, and another try after a blank one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import batched
 from typing import Any
 
-from mindseye.console import chunks, needing_memory
+from mindseye.console import needing_memory
 from mindseye.formats.folders import BLACK, BLANKED, NAN
 from mindseye.formats.rows import row_seed
 from mindseye.models import load, sources
@@ -91,23 +92,23 @@ class Painter:
             offsets = range(attempt * count, (attempt + 1) * count)
             seeds = [row_seed(self.renderer.seed, job.id) + offset for job in waiting for offset in offsets]
             candidates = self.candidates([conditions[job.id] for job in waiting for _ in offsets], seeds)
-            for job, own in zip(waiting, chunks(candidates, count), strict=True):
+            for job, own in zip(waiting(candidates, count), strict=True):
                 chosen[job.id] = self.best(job, own)
             waiting = [job for job in waiting if not chosen[job.id].image]
         return [chosen[job.id] for job in jobs]
 
     def candidates(self, conditions: list[Any], seeds: list[int]) -> list[Picture]:
         pictures, size = list[Picture](), self.renderer.batch_size
-        for some, their_seeds in zip(chunks(conditions, size), chunks(seeds, size), strict=True):
+        for some, their_seeds in zip(batched(conditions, size), batched(seeds, size), strict=True):
             ways = {"--batch-size": "lower --batch-size"} if len(some) > 1 else {}
             ways |= {"--size": "lower --size", "--renderer": "give --renderer a smaller model"}
             with needing_memory(f"drawing {len(some)} at a time", ways):
-                output = self.draw(self.pipeline, some, their_seeds, self.renderer.sampling)
+                output = self.draw(self.pipeline, list(some), list(their_seeds), self.renderer.sampling)
             flags = getattr(output, "nsfw_content_detected", None) or [False] * len(some)
-            pictures += map(checked, output.images, their_seeds, flags)
+            pictures += map(checked, output.images, their_seeds, flags, strict=True)
         return pictures
 
-    def best(self, job: Job, candidates: list[Picture]) -> Picture:
+    def best(self, job: Job, candidates: Sequence[Picture]) -> Picture:
         good = [candidate for candidate in candidates if candidate.image]
         if not good or not self.clip:
             return (good or candidates)[-1]

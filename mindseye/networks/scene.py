@@ -9,7 +9,6 @@ The paper asks for a summary, and gets dates, scores and names that no one can d
 """
 
 import copy
-import os
 import re
 from collections.abc import Callable, Iterator
 
@@ -90,7 +89,9 @@ class Scenes:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
         # Every question begins with the same examples, so the LLM reads them once.
-        self.opening = list(os.path.commonprefix([question(llm, "", ""), question(llm, "x", "y")]))[:-1]  # type: ignore[type-var]
+        one, other = question(llm, "", ""), question(llm, "x", "y")
+        shared = next(i for i in range(len(one)) if one[i] != other[i])
+        self.opening = one[: shared - 1]  # the last of these tokens may merge with what follows it
         self.after_opening = llm.lm(input_ids=self.tensor(self.opening), use_cache=True, logits_to_keep=1).cache
 
     def tensor(self, ids: list[int]) -> Tensor:

@@ -22,13 +22,13 @@ class Subject:
 
 
 def subjects() -> list[Subject]:
-    lines = [line.split("\t") for line in (FOLDER / "subjects.tsv").read_text("utf-8").splitlines()]
+    lines = [line.split("\t") for line in (FOLDER / "subjects.tsv").read_text().splitlines()]
     return [Subject(glyph, name, kind, cues.split(", "), rest) for glyph, name, kind, cues, *rest in lines]
 
 
 def unseen() -> dict[str, str]:
     """One more sentence for each subject, which no pocket model was trained on. It never names the subject."""
-    lines = (FOLDER / "unseen.tsv").read_text("utf-8").splitlines()
+    lines = (FOLDER / "unseen.tsv").read_text().splitlines()
     return {name: f"{sentence.rstrip('.')}." for name, sentence in (line.split("\t") for line in lines)}
 
 

@@ -1,7 +1,6 @@
 """Join the weights trained here to their pretrained towers, in the real folder layouts, in the user's cache."""
 
 import json
-import shutil
 from pathlib import Path
 
 from mindseye import pocket
@@ -49,12 +48,12 @@ def clip(out: Path) -> None:
     model = clip_towers()
     model.get_submodule("visual.head").load_state_dict(load_file(pocket.FOLDER / "clip" / "projection.safetensors"))
     AutoTokenizer.from_pretrained(pocket.TEXT_TOWER).save_pretrained(out)
-    shutil.copy(pocket.FOLDER / "clip" / "open_clip_config.json", out)
+    (pocket.FOLDER / "clip" / "open_clip_config.json").copy_into(out)
     save_model(model, str(out / "open_clip_model.safetensors"))
 
 
 def blip2(out: Path) -> None:
-    shutil.copytree(pocket.FOLDER / "blip2", out)
+    (pocket.FOLDER / "blip2").copy(out)
 
 
 def untrained_alexnet(out: Path) -> None:

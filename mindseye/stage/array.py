@@ -1,7 +1,6 @@
 """An .npy file with a line a row, filled a batch at a time by any number of processes, and resumed after a kill."""
 
 import functools
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -129,5 +128,5 @@ def copy_vectors(stage: Stage, folder: Path, pictures: list[Path | str], record:
     lines = mapped(folder / VECTORS)
     left_out = {id: why for id, why in zip(stage.row_ids, pictures, strict=True) if isinstance(why, str)}
     record = replace(record, keys=[plain(line)[:16] for line in lines], shape=list(lines.shape), left_out=left_out)
-    stage.save(record, lambda draft: shutil.copyfile(folder / VECTORS, draft))
+    stage.save(record, (folder / VECTORS).copy)
     say(f"{stage.out}: {lines.shape}, {len(left_out)} rows left out. They are retrieve.py's vectors (see --look-again)")

@@ -7,17 +7,16 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from itertools import batched
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, get_args
+from typing import Any, Protocol, get_args
 
-from mindseye.console import chunks, processes, progress, rank, wait_for_everyone
+from mindseye.console import processes, progress, rank, wait_for_everyone
 from mindseye.formats import store
 from mindseye.formats.files import digest, file_digest
 
 import msgspec
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 KEPT = "-kept"  # in the name of a file that other code wrote
 WAY_OUT = "Ctrl-C loses nothing; --keep overlooks changes to the code, and no others."
 
@@ -91,7 +90,7 @@ class Cache:
         if new and rank() == 0:
             store.append(self.folder / f"{name}.0{KEPT if is_kept else ''}.{self.code}", msgspec.to_builtins(new))
 
-    def each(
+    def each[Item, Result](
         self,
         work: Callable[..., Iterator[list[Result]]],
         items: Sequence[Item],
@@ -118,7 +117,8 @@ class Cache:
             is_stale = not (self.read(name, "*").keys() - done.keys()).isdisjoint(missing)
             self.explain(f"{len(missing)} of {len(by_key)} {work.__name__.replace('_', ' ')}", is_stale)
             file = self.folder / f"{name}.{time.time_ns()}-{rank()}.{self.code}"
-            batches = chunks(missing, batch_size)[rank() :: processes()]  # one process's batches, so its results too
+            # The batches are the same with any number of processes, and so are their results.
+            batches = list(batched(missing, batch_size))[rank() :: processes()]
             answers = work([[by_key[key] for key in batch] for batch in batches], *given) if batches else iter([])
             for batch, results in zip(progress(batches, work.__name__), answers, strict=True):
                 pairs = zip(batch, results, strict=True)

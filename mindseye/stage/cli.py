@@ -1,26 +1,22 @@
 """How a script starts and ends: flags from its Options, and one line when it cannot go on."""
 
-import atexit
 import gc
 import io
+import runpy
 import sys
 from collections.abc import Callable
-from typing import TypeVar
 
 from mindseye.console import OutOfMemory, Refusal, causes, out_of_memory, processes
 from mindseye.stage.options import MAIN_MEMORY, MEMORY, declared
 
 import tyro
 
-Options = TypeVar("Options")
 
-
-def run(options_type: type[Options], main: Callable[[Options], None], shares_work: bool = False) -> None:
+def run[Options](options_type: type[Options], main: Callable[[Options], None], shares_work: bool = False) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an id in any script can be named on any console
     # The libraries make a million objects that never die. Looking through them for garbage would cost three seconds.
     gc.set_threshold(10_000, 10, 100)
-    atexit.register(gc.freeze)
     options = None
     try:
         options = tyro.cli(options_type, description=sys.modules[main.__module__].__doc__)
@@ -66,8 +62,6 @@ def memory_advice(error: BaseException, options: object) -> str:
 
 def run_script(name: str, arguments: list[str]) -> None:
     """Another script's command line, in this process: no second import of PyTorch, and no child to outlive a kill."""
-    import runpy
-
     own = sys.argv
     sys.argv = [f"{name}.py", *arguments]
     try:

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,7 +46,7 @@ def imported_by(script: Path) -> dict[str, str]:
     while waiting:
         file = waiting.pop()
         is_package = file != script and file.is_relative_to(PACKAGE)
-        name = Path(os.path.relpath(file, PACKAGE.parent if is_package else script.parent)).as_posix()
+        name = file.relative_to(PACKAGE.parent if is_package else script.parent, walk_up=True).as_posix()
         if name not in found:
             found[name], imported = parse(file.read_bytes())
             if mindseye.IMPORTED_AT < (saved := file.stat().st_mtime_ns) <= time.time_ns():

@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from mindseye.console import Refusal
 
 from tyro.conf import arg
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,11 @@ NonNegative = Annotated[float, Range("0 or more", zero=True)]
 Fraction = Annotated[float, Range("more than 0 and at most 1", most=1)]
 Seed = Annotated[Natural, SEED]
 
-Speed = Annotated[T, UNCOUNTED]  # changes how the result is reached, and not the result
-Resolved = Annotated[T, UNCOUNTED]  # what it resolves to counts instead: "auto" says nothing
-Memory = Annotated[T, MEMORY]
-MainMemory = Annotated[T, MAIN_MEMORY]
-Private = Annotated[T, UNCOUNTED, PRIVATE]
+type Speed[T] = Annotated[T, UNCOUNTED]  # changes how the result is reached, and not the result
+type Resolved[T] = Annotated[T, UNCOUNTED]  # what it resolves to counts instead: "auto" says nothing
+type Memory[T] = Annotated[T, MEMORY]
+type MainMemory[T] = Annotated[T, MAIN_MEMORY]
+type Private[T] = Annotated[T, UNCOUNTED, PRIVATE]
 
 BatchSize = Speed[Memory[Count]]  # not a trainer's, which decides the result
 PresetName = Resolved[Literal["paper", "laptop", "pocket"]]
@@ -82,7 +80,7 @@ class Option:
 
 
 def marks_of(hint: Any) -> Iterator[Any]:
-    for part in get_args(hint):
+    for part in (*get_args(hint), *get_args(getattr(hint, "__value__", None))):  # the second, of a `type` statement
         yield part
         yield from marks_of(part)
 

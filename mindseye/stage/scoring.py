@@ -224,7 +224,7 @@ class PicturePairs(Pairs):
 
         real = {row.id: row.image for row in self.all_rows if row.image and row.id in files and row.id not in why_not}
         stage.note("a row's picture", list(real.values()))
-        with ThreadPoolExecutor(os.cpu_count()) as workers:
+        with ThreadPoolExecutor(os.process_cpu_count()) as workers:
             faults = workers.map(lambda id: why_unreadable(files[id]) or why_unreadable(real[id]), real)
             why_not |= {id: fault for id, fault in zip(real, faults, strict=True) if fault}
         self.keep(list(files), why_not)

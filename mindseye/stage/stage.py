@@ -10,14 +10,14 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from mindseye.console import listed, processes, rank, say, wait_for_everyone
 from mindseye.formats import records
 from mindseye.formats.arrays import Features, read_features
 from mindseye.formats.files import digest, hidden, locked
 from mindseye.formats.folders import Entry, read_folder
-from mindseye.formats.records import R, Record
+from mindseye.formats.records import Record
 from mindseye.formats.rows import Row, read_rows, read_texts
 from mindseye.models import sources
 from mindseye.models.presets import PRESETS, Preset
@@ -29,7 +29,6 @@ from mindseye.stage.options import SEED, check_ranges, declared
 if TYPE_CHECKING:
     from mindseye.models.hardware import Hardware
 
-T = TypeVar("T")
 Main = Callable[[Any, "Stage"], None]
 
 
@@ -95,13 +94,13 @@ class Stage:
             if value is None:
                 del self.decided_by[what], self.but_seeds[what]
 
-    def setting(self, name: str, default: T) -> T:
+    def setting[T](self, name: str, default: T) -> T:
         """The flag of that name if there is one and it was given, and else the default. Either way it counts."""
         flag = self.options[name].value if name in self.options else None
         self.resolved(**{name: default if flag is None else flag})
         return default if flag is None else flag
 
-    def settings(self, kind: Callable[..., T], defaults: dict[str, Any]) -> T:
+    def settings[T](self, kind: Callable[..., T], defaults: dict[str, Any]) -> T:
         return kind(**{name: self.setting(name, default) for name, default in defaults.items()})
 
     def note_input(self, path: Path, content: Any, record: Record | None) -> None:
@@ -156,7 +155,7 @@ class Stage:
             self.row_ids, self.text_digests = record.ids, record.text_digests
         return record, index
 
-    def record(self, path: Path, kind: type[R]) -> R:
+    def record[R: Record](self, path: Path, kind: type[R]) -> R:
         """Of a checkpoint or a model that the script goes on to open."""
         record = records.read(path, kind)
         self.note_input(path, records.content(path, record.files), record)
@@ -177,7 +176,7 @@ class Stage:
         self.note(f"--{role}", self.sources[role].revision)
         return self.sources[role]
 
-    def hardware(self, device: str, precision: Literal["auto", "float32"] = "float32") -> "Hardware":
+    def hardware(self, device: str, precision: Literal["auto", "float32"] = "float32") -> Hardware:
         from mindseye.models import hardware  # it imports PyTorch, which prepare.py and report.py do without
 
         chosen = hardware.choose(device, precision)
@@ -237,7 +236,7 @@ class Stage:
     def experiment(self) -> str:
         return digest(self.but_seeds, self.code)
 
-    def filled(self, record: R) -> R:
+    def filled[R: Record](self, record: R) -> R:
         return replace(
             record,
             stage=self.name,
