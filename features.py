@@ -21,19 +21,19 @@ from pathlib import Path
 from mindseye.console import Batches, ahead, in_bytes, say
 from mindseye.formats.pictures import Unreadable, open_picture
 from mindseye.formats.records import Encoded
-from mindseye.models.hardware import Hardware
 from mindseye.models.sources import Source
-from mindseye.networks.clip import Clip
-from mindseye.networks.text_encoder import TextEncoder
 from mindseye.stage import cli
 from mindseye.stage.array import ArrayFile, copy_vectors, pictures_of, seen_already
 from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Natural, Precision, PresetName, Speed
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.models.hardware import Hardware
+lazy from mindseye.networks.clip import Clip
+lazy from mindseye.networks.text_encoder import TextEncoder
 
 import numpy as np
-import torch
-from torch import Tensor
 from tyro.conf import Positional
+lazy import torch
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def for_inlg(options: Options, stage: Stage) -> None:
     pictures, record = pictures_of(stage, options.source)
     preset = stage.preset(options.models)
     source = stage.model("clip", options.clip or preset.clip)
-    hardware = stage.hardware(options.device, options.precision)
+    stage.runs_on(options.device, options.precision)
     is_seen = not options.look_again and seen_already(stage, options.source, pictures)
     if stage.up_to_date():
         return
@@ -105,7 +105,7 @@ def for_inlg(options: Options, stage: Stage) -> None:
     if is_seen:
         copy_vectors(stage, options.source, pictures, record)
     else:
-        hardware = replace(hardware, threads=options.workers or hardware.threads)
+        hardware = replace(stage.hardware, threads=options.workers or stage.hardware.threads)
         ArrayFile(stage, pictures, source).fill(vectors, hardware, options.batch_size, record)
 
 
@@ -120,10 +120,10 @@ def for_gill(options: Options, stage: Stage) -> None:
     captions = [row.references[0] for row in stage.rows(options.source, need=["references"])]
     preset = stage.preset(options.models)
     source = stage.model("renderer", options.renderer or preset.renderer)
-    hardware = stage.hardware(options.device)
+    stage.runs_on(options.device)
     if not stage.up_to_date():
         record = announce(options.out, len(captions), TextEncoder(source))
-        ArrayFile(stage, captions, source).fill(states, hardware, options.batch_size, record)
+        ArrayFile(stage, captions, source).fill(states, stage.hardware, options.batch_size, record)
 
 
 @staged(writes="file")

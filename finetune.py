@@ -20,11 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mindseye.console import Refusal
-from mindseye.models.hardware import sent
-from mindseye.models.quick_training import cross_entropy, quicken
-from mindseye.networks.inlg import Example, Visual, Writer
 from mindseye.networks.tasks import TaskName
-from mindseye.networks.validation import val_losses
 from mindseye.stage import cli
 from mindseye.stage.options import (
     Count,
@@ -41,13 +37,17 @@ from mindseye.stage.options import (
     Speed,
 )  # fmt: skip
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.steps import Steps
 from mindseye.stage.tuning import Tuning
+lazy from mindseye.models.hardware import sent
+lazy from mindseye.models.quick_training import cross_entropy, quicken
+lazy from mindseye.networks.inlg import Example, Visual, Writer
+lazy from mindseye.networks.validation import val_losses
+lazy from mindseye.stage.steps import Steps
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 from tyro.conf import Positional
+lazy import torch
+lazy import torch.nn.functional as F
+lazy from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def step_losses(writer: nn.Module, batch: list[Example], v: Tensor | None, switc
 
 
 def train(writer: Writer, tuning: Tuning, examples: list[Example], steps: Steps) -> None:
-    features, task, hardware = tuning.features, tuning.task, tuning.hardware
+    features, task, hardware = tuning.features, tuning.task, tuning.stage.hardware
     val_examples = writer.examples(tuning.val_rows, task.tokens_in, task.tokens_out)
     writer.to(hardware.device).train()
     quicken(writer, hardware)  # the same method in less time; no need to read it

@@ -23,20 +23,20 @@ from mindseye.formats.files import write_lines
 from mindseye.formats.records import Finetuned
 from mindseye.formats.rows import Row, row_seed
 from mindseye.formats.sentences import FULL_STOP
-from mindseye.models.hardware import Hardware, sent
 from mindseye.models.sources import Source
-from mindseye.networks.decoder import Decoder, load_writer, safe_for
-from mindseye.networks.inlg import Writer
 from mindseye.networks.tasks import TASKS, Task
 from mindseye.stage import cli
 from mindseye.stage.options import BatchSize, Count, Device, Fraction, Keep, Precision, Seed
 from mindseye.stage.stage import Stage, staged
 from mindseye.stage.writing import features_for, generated_record, source_of
+lazy from mindseye.models.hardware import Hardware, sent
+lazy from mindseye.networks.decoder import Decoder, load_writer, safe_for
+lazy from mindseye.networks.inlg import Writer
 
 import numpy as np
-import torch
-from torch import Tensor
 from tyro.conf import Positional
+lazy import torch
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class Options:
             raise Refusal(f"--top-p is for --decoding nucleus, not {self.decoding}")
 
 
-Ended = Callable[[list[int]], bool]  # is this text, as token ids, finished?
-Choose = Callable[[Tensor, list[int]], Tensor]  # (logits, which rows they belong to) -> the next token of each
+type Ended = Callable[[list[int]], bool]  # is this text, as token ids, finished?
+type Choose = Callable[[Tensor, list[int]], Tensor]  # (logits, which rows they belong to) -> the next token of each
 
 
 def greedy(logits: Tensor, rows: list[int]) -> Tensor:
@@ -181,22 +181,22 @@ def decoding_of(options: Options, task: Task) -> Decoding:
     return Decoding("greedy")
 
 
-@torch.inference_mode()
 def write(writer: Writer, rows: list[Row], v: Tensor | None, task: Task, decoding: Decoding) -> list[str]:
-    decoder = Decoder(writer, writer.contexts(rows, task.tokens_in), v)  # it has read [c ; x]
-    if not writer.seq2seq:  # GPT-2 may take the context's last full stop for the text's, and write nothing
-        line_breaks = writer.tokenizer(["\n", "\n\n"], add_special_tokens=False).input_ids
-        no_beginnings = [writer.tokenizer.eos_token_id, *(ids[-1] for ids in line_breaks)]
-        decoder.logits[:, no_beginnings] = -torch.inf
     ended = stop_rule(writer.tokenizer, task.full_stops, task.tokens_out)
-    match decoding.name:
-        case "greedy":
-            texts = decode(decoder, greedy, ended)
-        case "nucleus":
-            generators = [torch.Generator().manual_seed(row_seed(decoding.seed, row.id)) for row in rows]
-            texts = decode(decoder, functools.partial(nucleus, decoding.top_p, generators), ended)
-        case _:
-            texts = beam_search(decoder, decoding.beams, ended)
+    with torch.inference_mode():
+        decoder = Decoder(writer, writer.contexts(rows, task.tokens_in), v)  # it has read [c ; x]
+        if not writer.seq2seq:  # GPT-2 may take the context's last full stop for the text's, and write nothing
+            line_breaks = writer.tokenizer(["\n", "\n\n"], add_special_tokens=False).input_ids
+            no_beginnings = [writer.tokenizer.eos_token_id, *(ids[-1] for ids in line_breaks)]
+            decoder.logits[:, no_beginnings] = -torch.inf
+        match decoding.name:
+            case "greedy":
+                texts = decode(decoder, greedy, ended)
+            case "nucleus":
+                generators = [torch.Generator().manual_seed(row_seed(decoding.seed, row.id)) for row in rows]
+                texts = decode(decoder, functools.partial(nucleus, decoding.top_p, generators), ended)
+            case _:
+                texts = beam_search(decoder, decoding.beams, ended)
     return [text_of(writer.tokenizer, tokens, task.full_stops)[0] for tokens in texts]
 
 
@@ -220,7 +220,7 @@ def main(options: Options, stage: Stage) -> None:
     trained = stage.record(options.model, Finetuned)
     features = features_for(stage, trained, options.model, options.features, rows, options.rows)
     stage.preset(trained.model_set)  # the model's own decides the precision, whatever made the rows or features
-    hardware = stage.hardware(options.device, options.precision)
+    stage.runs_on(options.device, options.precision)
     task = TASKS[trained.task]
     task = replace(
         task, tokens_in=trained.tokens_in or task.tokens_in, tokens_out=trained.tokens_out or task.tokens_out
@@ -236,7 +236,7 @@ def main(options: Options, stage: Stage) -> None:
     items = [(Row(row.id, row.text), features[[i]] if features else None) for i, row in enumerate(rows)]
     model, at_a_time = source_of(options.model, trained), max(1, options.batch_size // decoding.beams)
     written = stage.each(
-        texts, items, model, task, decoding, hardware, batch_size=at_a_time, length=lambda item: len(item[0].text)
+        texts, items, model, task, decoding, stage.hardware, batch_size=at_a_time, length=lambda item: len(item[0].text)
     )
 
     lines = [{"id": row.id, "text": text} for row, text in zip(rows, written, strict=True)]

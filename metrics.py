@@ -26,20 +26,23 @@ from pathlib import Path
 from mindseye.console import Batches
 from mindseye.formats.arrays import stacked
 from mindseye.formats.pictures import open_picture
-from mindseye.models.hardware import Hardware, release
-from mindseye.networks import corpus_scores
-from mindseye.networks.clip import Clip
-from mindseye.networks.encoders import SentenceEncoder, Tokens
-from mindseye.networks.scorers import AlexNet, BertScoreEncoder, Captioner, Scorer, bertscore_settings
 from mindseye.stage import cli
 from mindseye.stage.options import BatchSize, Count, Device, Keep, ModelName, PresetName
 from mindseye.stage.scoring import Pairs, PicturePairs, Score, TextPairs, mean
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.models.hardware import Hardware, release
+lazy from mindseye.networks import corpus_scores
+lazy from mindseye.networks.clip import Clip
+lazy from mindseye.networks.encoders import SentenceEncoder, Tokens
+lazy from mindseye.networks.scorers import AlexNet, BertScoreEncoder, Captioner, Scorer, bertscore_settings
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 from tyro.conf import Positional
+lazy import torch
+lazy import torch.nn.functional as F
+lazy from nltk.stem import PorterStemmer
+lazy from rouge_score.rouge_scorer import RougeScorer
+lazy from rouge_score.tokenizers import DefaultTokenizer
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -120,8 +123,6 @@ def diversity(texts: list[str]) -> float | None:
 
 def coverage(text: str, concepts: str) -> float | None:
     """By stems, so that "dogs" covers dog and "category" does not cover cat."""
-    from nltk.stem import PorterStemmer
-
     stem = PorterStemmer().stem
     used = {stem(word) for word in re.findall(r"\w+", text)}
     wanted = {stem(word) for word in re.findall(r"\w+", concepts)}
@@ -130,9 +131,6 @@ def coverage(text: str, concepts: str) -> float | None:
 
 def rouge_l(candidate: str, reference: str) -> float:
     """F1 of the longest subsequence of words that the two have in common."""
-    from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
-
     return RougeScorer(["rougeL"], tokenizer=DefaultTokenizer()).score(reference, candidate)["rougeL"].fmeasure
 
 

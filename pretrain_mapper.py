@@ -24,16 +24,9 @@ from mindseye.console import say
 from mindseye.formats.arrays import Features
 from mindseye.formats.records import Pretrained
 from mindseye.formats.rows import Row
-from mindseye.models import load
-from mindseye.models.hardware import Hardware, sent
 from mindseye.models.presets import table
-from mindseye.models.quick_training import cross_entropy, quicken
 from mindseye.models.schedules import MapperSchedule, Schedule
-from mindseye.networks.decoder import Decoder
-from mindseye.networks.inlg import Example, Visual, Writer
-from mindseye.networks.packing import PackingWriter, captions_together
 from mindseye.networks.tasks import TASKS, TaskName
-from mindseye.networks.validation import must_be_alike, val_losses
 from mindseye.stage import cli
 from mindseye.stage.options import (
     Count,
@@ -51,13 +44,21 @@ from mindseye.stage.options import (
     Speed,
 )  # fmt: skip
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.steps import Steps
+from mindseye.stage.writing import must_be_alike
+lazy from mindseye.models import load
+lazy from mindseye.models.hardware import Hardware, sent
+lazy from mindseye.models.quick_training import cross_entropy, quicken
+lazy from mindseye.networks.decoder import Decoder
+lazy from mindseye.networks.inlg import Example, Visual, Writer
+lazy from mindseye.networks.packing import PackingWriter, captions_together
+lazy from mindseye.networks.validation import val_losses
+lazy from mindseye.stage.steps import Steps
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 from tyro.conf import Positional
+lazy import torch
+lazy import torch.nn.functional as F
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -148,15 +149,15 @@ def train(
     return steps
 
 
-@torch.no_grad()
 def caption(writer: Writer, v: Tensor) -> str:
     """What the LM says of one picture, (1, clip_width), taking the likeliest token each time."""
-    decoder = Decoder(writer, writer.contexts([Row("", text="")], MAX_TOKENS), v.to(writer.lm.device))
     tokens: list[int] = []
-    while len(tokens) < 24 and writer.tokenizer.eos_token_id not in tokens:
-        token = decoder.logits.argmax(-1)
-        tokens.append(int(token))
-        decoder.advance(token)
+    with torch.no_grad():
+        decoder = Decoder(writer, writer.contexts([Row("", text="")], MAX_TOKENS), v.to(writer.lm.device))
+        while len(tokens) < 24 and writer.tokenizer.eos_token_id not in tokens:
+            token = decoder.logits.argmax(-1)
+            tokens.append(int(token))
+            decoder.advance(token)
     return " ".join(writer.tokenizer.decode(tokens, skip_special_tokens=True).split())
 
 
@@ -170,13 +171,14 @@ def main(options: Options, stage: Stage) -> None:
     activation = stage.setting("mapper_activation", preset.mapper_activation)
     lm = stage.model("lm", options.lm or (preset.bart if TASKS[options.task].bart else preset.gpt2))
     usual = table(preset.name, "pretrain_mapper")
-    if load.config(lm).model_type == "bart":
+    if stage.look_up(f"the family of {lm.revision}", lambda: load.config(lm).model_type) == "bart":
         usual |= table(preset.name, "pretrain_for_bart")
     schedule = stage.settings(MapperSchedule, usual)
-    hardware = stage.hardware(options.device, options.precision)
+    stage.runs_on(options.device, options.precision)
     if stage.up_to_date():
         return
 
+    hardware = stage.hardware
     writer = PackingWriter(lm, hardware.device)
     writer.together = captions_together(features.rows, schedule.batch_size)  # how many share a prefix
     writer.lm.requires_grad_(schedule.tune_lm).train(schedule.tune_lm)  # a frozen LM has no use for dropout

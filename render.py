@@ -20,15 +20,15 @@ from typing import Any
 
 from mindseye.console import Batches
 from mindseye.formats.records import Run
-from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 from mindseye.stage import cli
-from mindseye.stage.drawing import PictureFolder, chosen_renderer
+from mindseye.stage.drawing import ChosenRenderer, PictureFolder
 from mindseye.stage.options import BatchSize, Count, Device, Keep, ModelName, NonNegative, Precision, PresetName, Seed
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 
-import torch
-from torch import Tensor
 from tyro.conf import Positional
+lazy import torch
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -98,20 +98,20 @@ def to_pixels(pipeline: Any, z: Tensor) -> Any:
     return SimpleNamespace(images=images, nsfw_content_detected=flagged)
 
 
-@torch.inference_mode()
 def draw(pipeline: Any, prompts: list[str], seeds: list[int], sampling: dict[str, Any]) -> Any:
     # One generator a picture: with a shared one, a row's noise would depend on the rows before it.
     # They are on the CPU because each kind of GPU turns a seed into other numbers.
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
-    # Other renderers have loops of their own. An LCM has learnt the guidance, and OFA writes image codes in turn.
-    if type(pipeline).__name__ != "StableDiffusionPipeline" or pipeline.unet.config.time_cond_proj_dim:
-        return pipeline(prompt=prompts, generator=generators, output_type="np", **sampling)
+    with torch.inference_mode():
+        # Other renderers have loops of their own. An LCM has learnt the guidance, and OFA writes image codes in turn.
+        if type(pipeline).__name__ != "StableDiffusionPipeline" or pipeline.unet.config.time_cond_proj_dim:
+            return pipeline(prompt=prompts, generator=generators, output_type="np", **sampling)
 
-    steps, w = sampling.get("num_inference_steps", 50), sampling.get("guidance_scale", 7.5)
-    noise = starting_noise(pipeline, generators, sampling)
-    *_, z = denoise(pipeline, prompts, noise, steps, w, generators)
-    return to_pixels(pipeline, z)
+        steps, w = sampling.get("num_inference_steps", 50), sampling.get("guidance_scale", 7.5)
+        noise = starting_noise(pipeline, generators, sampling)
+        *_, z = denoise(pipeline, prompts, noise, steps, w, generators)
+        return to_pixels(pipeline, z)
 
 
 def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture]]:
@@ -124,7 +124,8 @@ def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture
 def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=["text"])
     preset = stage.preset(options.models)
-    renderer = chosen_renderer(stage, options, preset, stage.hardware(options.device, options.precision))
+    renderer = ChosenRenderer(stage, options, preset)
+    stage.runs_on(options.device, options.precision)
     folder = PictureFolder(stage)
     if folder.up_to_date(", 0 drawn now"):
         return

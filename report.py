@@ -87,8 +87,8 @@ def redrawn(run: ScoreFile, key: str, ids: Ids) -> np.ndarray | None:
 
 def by_seed(group: Group, key: str, ids: Ids) -> np.ndarray | None:
     """(seeds, 1 + DRAWS)."""
-    found = [scores for run in group.runs if (scores := redrawn(run, key, ids)) is not None]
-    return np.array(found) if len(found) == len(group.runs) and not np.isnan(found).all() else None
+    found = np.array([scores for run in group.runs if (scores := redrawn(run, key, ids)) is not None])
+    return found if len(found) == len(group.runs) and not np.isnan(found).all() else None
 
 
 def with_interval(scores: np.ndarray) -> Estimate:

@@ -22,16 +22,17 @@ from pathlib import Path
 
 from mindseye.console import Batches
 from mindseye.formats.arrays import stacked
-from mindseye.networks.clip import Clip, pooled
-from mindseye.networks.photos import Eye
 from mindseye.stage import cli
 from mindseye.stage.found import FoundFolder, run_name
 from mindseye.stage.library import Library, in_folder
 from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Precision, PresetName
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.networks.clip import Clip, pooled
+lazy from mindseye.networks.photos import Eye
 
 import numpy as np
 from tyro.conf import Positional
+lazy from scipy.optimize import linear_sum_assignment
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,6 @@ def nearest(similarity: np.ndarray) -> int | None:
 
 def assigned(similarity: np.ndarray) -> list[int | None]:
     """The pairing of rows and photographs with the greatest total. `similarity` is (rows, photographs)."""
-    from scipy.optimize import linear_sum_assignment
-
     chosen: list[int | None] = [None] * len(similarity)  # there may be too few to go round
     for row, photograph in zip(*linear_sum_assignment(similarity, maximize=True), strict=True):
         if similarity[row, photograph] > FORBIDDEN:
@@ -104,7 +103,8 @@ def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=[] if options.prompts else ["text"])
     prompts = stage.texts(options.prompts, rows, options.rows)
     preset = stage.preset(options.models)
-    eye = Eye(stage.model("clip", options.clip or preset.clip), stage.hardware(options.device, options.precision))
+    clip = stage.model("clip", options.clip or preset.clip)
+    stage.runs_on(options.device, options.precision)
     files, folder = in_folder(options.photos, but=[options.out]), FoundFolder(stage)
     stage.note("a photograph", [photo.content for photo in files])
     stage.note("a photograph's name", [photo.path.relative_to(options.photos).as_posix() for photo in files])
@@ -112,6 +112,7 @@ def main(options: Options, stage: Stage) -> None:
     if folder.up_to_date():
         return
 
+    eye = Eye(clip, stage.hardware)
     library = Library(eye, options.batch_size, options.keep)
     photos = library.folder(options.photos, files)
     items = [(row.title, row.text, prompts.get(row.id)) for row in rows]

@@ -25,12 +25,8 @@ from typing import Any
 from mindseye.console import Refusal, batches, gather, processes, rank, say
 from mindseye.formats.arrays import Features
 from mindseye.formats.records import TrainedGill
-from mindseye.models import checkpoints, load
-from mindseye.models.hardware import Hardware
 from mindseye.models.presets import table
 from mindseye.models.schedules import GillSchedule
-from mindseye.networks import gill
-from mindseye.networks.gill import GILL
 from mindseye.stage import cli
 from mindseye.stage.gill_checkpoint import GillCheckpoint
 from mindseye.stage.options import (
@@ -49,12 +45,16 @@ from mindseye.stage.options import (
     Speed,
 )  # fmt: skip
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.steps import Steps, sum_gradients
+lazy from mindseye.models import checkpoints, load
+lazy from mindseye.models.hardware import Hardware
+lazy from mindseye.networks import gill
+lazy from mindseye.networks.gill import GILL
+lazy from mindseye.stage.steps import Steps, sum_gradients
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 from tyro.conf import Positional
+lazy import torch
+lazy import torch.nn.functional as F
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,9 @@ def generation_l2(output: Tensor, target: Tensor) -> Tensor:
     return distances.mean(-1)  # (rows)
 
 
+type Pasts = dict[int, Tensor]  # each row's keys and values
+
+
 @dataclass
 class Split:
     """The training or the validation rows."""
@@ -117,7 +120,7 @@ class Split:
     texts: list[list[int]]  # token ids
     targets: Features
     two_passes: bool = True
-    kept: dict[int, Tensor] | None = None  # keys and values by row, if they all fit
+    kept: Pasts | None = None  # if they all fit
 
     def groups(self, rows: list[int], tokens: int) -> Iterator[list[int]]:
         """Longest first, as many at a time as fit in `tokens` once padded."""
@@ -154,13 +157,13 @@ def backward(model: GILL, split: Split, batch: list[int], accelerator: Any) -> f
     return accelerator.reduce(total).item()
 
 
-@torch.no_grad()
 def validate(model: GILL, val: Split, mean: Tensor) -> dict[str, float]:
     """`mean` is the mean training target: the best guess of a model that reads nothing."""
     results = []
     for batch in batches(range(len(val.texts))[rank() :: processes()], 64, "validating"):
         for group in val.groups(batch, HELD_TOKENS):
-            output = model(val.g(model.img, group)).cpu()
+            with torch.no_grad():
+                output = model(val.g(model.img, group)).cpu()
             target = torch.tensor(val.targets[group])
             # How each departs from the mean, as one direction: (rows, width).
             guess, truth = F.normalize((output - mean).mean(1)), F.normalize((target - mean).mean(1))
@@ -248,13 +251,15 @@ def main(options: Options, stage: Stage) -> None:
     schedule = stage.settings(GillSchedule, table(preset.name, "wit_finetune"))
     start = GillCheckpoint(stage, options.gill, options.llm) if options.gill else None
     if start:
-        start.must_fit(renderer.name if encoder else str(options.targets), targets.array.shape[1:], encoder)
         stage.resolved(width=None, layers=None)  # the checkpoint has its own
     llm = start.llm if start else stage.model("llm", options.llm or preset.llm)
-    hardware = stage.hardware(options.device, options.precision)
+    stage.runs_on(options.device, options.precision)
     if stage.up_to_date():
         return
 
+    if start:
+        start.must_fit(renderer.name if encoder else str(options.targets), targets.array.shape[1:], encoder)
+    hardware = stage.hardware
     tokenizer, lm = load.tokenizer(llm), load.llm_body(llm, hardware, compact=False)
     max_tokens = schedule.max_tokens
 

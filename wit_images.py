@@ -23,9 +23,6 @@ from typing import Any, Literal
 
 from mindseye.console import Batches, progress, say
 from mindseye.formats.rows import Row
-from mindseye.networks import gill, scene
-from mindseye.networks.llm import ANSWER_TOKENS, LLM, ChosenLLM, one_sentence
-from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 from mindseye.stage import cli
 from mindseye.stage.options import (
     BatchSize,
@@ -41,10 +38,13 @@ from mindseye.stage.options import (
 )  # fmt: skip
 from mindseye.stage.prompting import Request, must_agree
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.networks import gill, scene
+lazy from mindseye.networks.llm import ANSWER_TOKENS, LLM, ChosenLLM, one_sentence
+lazy from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 
-import torch
-from torch import Tensor
 from tyro.conf import Positional
+lazy import torch
+lazy from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,6 @@ def prompts_for(rows: list[Row], options: Options, request: Request, stage: Stag
 # ---- From a text to the text encoder's states
 
 
-@torch.no_grad()
 def imagine(batches: Batches[Job], checkpoint: Path, llm: ChosenLLM) -> tuple[dict[str, Tensor], dict[str, bool]]:
     """GILL writes no prompt. By row id: the states that would have been made of one, and whether the text was cut."""
     tokenizer, lm = llm.load_body()
@@ -162,8 +161,9 @@ def imagine(batches: Batches[Job], checkpoint: Path, llm: ChosenLLM) -> tuple[di
     longest_first = sorted((job for jobs in batches for job in jobs), key=lambda job: -len(job.prompt))
     for jobs in progress(list(batched(longest_first, llm.batch_size)), "reading"):
         ids, lost = gill.tokenise(tokenizer, lm, [job.prompt for job in jobs], llm.max_tokens)
-        g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
-        output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5
+        with torch.no_grad():
+            g = gill.img_hidden(lm, model.img, ids)  # (rows, 8, LM width)
+            output = model(g).cpu()  # (rows, 77, 768) for Stable Diffusion 1.5
         for job, own, tokens_lost in zip(jobs, output, lost, strict=True):
             states[job.id], was_cut[job.id] = own, tokens_lost > 0
     return states, was_cut
@@ -172,13 +172,13 @@ def imagine(batches: Batches[Job], checkpoint: Path, llm: ChosenLLM) -> tuple[di
 # ---- From either to a picture
 
 
-@torch.inference_mode()
 def draw(pipeline: Any, conditions: list[Any], seeds: list[int], sampling: dict[str, Any]) -> Any:
     """render.py spells out what this call does. `conditions` are either prompts or their encoded states."""
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    if isinstance(conditions[0], str):
-        return pipeline(prompt=conditions, generator=generators, output_type="np", **sampling)
-    return pipeline(prompt_embeds=torch.stack(conditions), generator=generators, output_type="np", **sampling)
+    with torch.inference_mode():
+        if isinstance(conditions[0], str):
+            return pipeline(prompt=conditions, generator=generators, output_type="np", **sampling)
+        return pipeline(prompt_embeds=torch.stack(conditions), generator=generators, output_type="np", **sampling)
 
 
 def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture]]:

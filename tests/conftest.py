@@ -55,7 +55,8 @@ def model(tmp_path_factory):
         gc.freeze()  # a stage collects garbage after each model, and need not look through the libraries every time
         return out
 
-    return folder
+    yield folder
+    gc.unfreeze()  # or triton reports leaks at exit
 
 
 def run(command):
@@ -173,7 +174,7 @@ def spy(monkeypatch, owner, name):
 
 
 def every_stage(model):
-    """Writes small inputs. Returns a command for each kind of output, in order, that both released versions take too."""
+    """Writes small inputs. Returns a command for each kind of output, in order, that the released versions take too."""
     Path("photos").mkdir()
     rows = [{"text": f"A {word}", "references": [f"{word} sleeps."]} for word in ("dog", "cat")]
     write_rows("source.jsonl", [row | {"image": photograph(f"{i}.png", i)} for i, row in enumerate(rows)])

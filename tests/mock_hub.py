@@ -28,6 +28,8 @@ MPNET, MINILM = "sentence-transformers/all-mpnet-base-v2", "sentence-transformer
 GPT2, DISTILGPT2, BART = "openai-community/gpt2", "distilbert/distilgpt2", "facebook/bart-base"
 SMOLLM, RESNET, HALF_ONLY = "HuggingFaceTB/SmolLM2-135M-Instruct", "timm/resnet18.a1_in1k", "someone/half-only"
 
+DATE = "2024-01-01T00:00:00.000Z"
+
 # Other formats of the same weights. Nothing should ask for these, and they hold nothing.
 UNWANTED = {
     SD: [
@@ -101,24 +103,35 @@ def publish(root):
 
 
 class Hub(ThreadingHTTPServer):
-    """`sent` has the name and the file of each download."""
+    """`sent` has the name and the file of each download. `requests` has, by name, each pull request's author, parent and files."""
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.root, self.sent, self.is_down = root, [], False
+        self.root, self.sent, self.requests, self.is_down = root, [], {}, False
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        asked = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(resolve|tree|revision)/[^/]+/?(.*))?", path)
+        asked = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/?(refs/pr/\d+|[^/]*)/?(.*))?", path)
         if self.server.is_down:
             return None  # the connection just drops
         if not asked or not (folder := self.server.root / asked[1]).is_dir():
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        name, kind, inside = asked[1], asked[2], asked[3] or ""
+        name, kind, revision, inside = asked.groups("")
         commit = {"X-Repo-Commit": sha(name.encode())}
+        requests = list(enumerate(self.server.requests.get(name, []), start=1))
+        if kind == "discussions":
+            common = {"title": "Adding `safetensors` variant of this model", "status": "open", "isPullRequest": True, "createdAt": DATE, "repo": {"name": name, "type": "model"}}  # fmt: skip
+            found = [common | {"num": number, "author": {"name": author}} for number, (author, _, _) in requests]
+            return self.reply(200, {}, json.dumps({"discussions": found, "count": len(found), "start": 0}).encode())
+        for number, (_, parent, files) in requests:
+            if revision in (f"refs/pr/{number}", own := sha(f"{name} {number}".encode())):
+                folder, commit, history = files, {"X-Repo-Commit": own}, [own, parent]
+        if kind == "commits":
+            found = [{"id": id, "authors": [], "date": DATE, "title": "", "message": ""} for id in history]
+            return self.reply(200, {}, json.dumps(found).encode())
         if not (folder / inside).exists():
             return self.reply(404, commit | {"X-Error-Code": "EntryNotFound"})
         if kind == "resolve":

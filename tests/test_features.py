@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 from mindseye.formats import pictures
@@ -10,7 +12,7 @@ from mindseye.networks.clip import Clip
 import numpy as np
 import pytest
 import torch
-from conftest import HARD, interrupt, photograph, refused, run, spy, stored, write_rows
+from conftest import HARD, ROOT, interrupt, photograph, refused, run, spy, stored, write_rows
 from PIL import Image
 
 
@@ -112,3 +114,12 @@ def test_caption_targets_are_what_the_pipeline_would_use(model, name):
     with torch.no_grad():
         expected, _ = pipeline.encode_prompt(["a dog", "a cat " * 50], "cpu", 1, False)
     np.testing.assert_allclose(np.load("t.npy", mmap_mode="r"), expected, atol=3e-3)
+
+
+@pytest.mark.slow
+def test_the_benchmarks_peer_gives_the_same_vectors(model):
+    write_rows("rows.jsonl", [{"text": "", "image": photograph(f"{i}.png", i)} for i in range(3)])
+    run(f"features rows.jsonl --clip {model('clip')} --precision float32 --out ours.npy")
+    arguments = ["features", "rows.jsonl", "", f"local-dir:{model('clip')}", "peer.npy", "cpu", "float32"]
+    subprocess.run([sys.executable, ROOT / "tools/peers.py", *arguments], check=True)
+    np.testing.assert_allclose(np.load("peer.npy"), np.load("ours.npy"), atol=1e-4)

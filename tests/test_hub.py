@@ -15,7 +15,9 @@ from mindseye.pocket.assemble import untrained_alexnet
 import mock_hub as m
 import pytest
 import tiny
-from conftest import ROOT, commands_of, photograph, pictures, same_pictures, stored, write_rows
+import torch
+from conftest import ROOT, commands_of, photograph, pictures, run, same_pictures, stored, write_rows
+from safetensors.torch import save_file
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +59,9 @@ def as_a_user(hub, *commands):
     hub.sent.clear()
     driver = [sys.executable, "-c", DRIVER, json.dumps([shlex.split(command) for command in commands])]
     done = subprocess.run(driver, env=settings, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0 and "Warning" not in done.stderr, done.stdout[-2000:] + done.stderr[-3000:]
+    assert done.returncode == 0 and "Warning" not in done.stderr and "leaked" not in done.stderr, (
+        done.stdout[-2000:] + done.stderr[-3000:]
+    )
     assert not [(name, file) for name, file in hub.sent if file in m.UNWANTED.get(name, [])]
     weights = [f"{name}/{file}" for name, file in hub.sent if file.endswith((".safetensors", ".bin"))]
     return done.stdout, sorted(weights)
@@ -152,3 +156,28 @@ def test_what_was_downloaded_opens_when_the_hub_is_down(hub):
     hub.is_down = True
     as_a_user(hub, f"{draw} --out down")
     assert same_pictures(pictures("up"), pictures("down"))
+
+
+def test_the_default_deberta_loads_from_the_hubs_conversion_if_its_format_is_the_old_one(hub, published):
+    hub.root = Path("hub").resolve()
+    for copy in (hub.root / m.DEBERTA, "converted", "forged"):
+        shutil.copytree(published / m.DEBERTA, copy)
+    tensors = torch.load(file := hub.root / m.DEBERTA / "pytorch_model.bin")
+    torch.save(tensors, file, _use_new_zipfile_serialization=False)
+    save_file(tensors, "converted/model.safetensors")
+    save_file({key: tensor + 1 for key, tensor in tensors.items()}, "forged/model.safetensors")
+    write_rows("rows.jsonl", [{"text": "a dog", "references": [text]} for text in ("the cat", "eels")])
+    score = "metrics rows.jsonl --rows rows.jsonl --only bertscore --bertscore"
+    run(f"{score} {published / m.DEBERTA} --out zipped.json")
+
+    main = m.sha(m.DEBERTA.encode())
+    hub.requests[m.DEBERTA] = [("someone", main, Path("forged")), ("SFconvertbot", m.sha(b"earlier"), Path("forged"))]
+    with pytest.raises(AssertionError, match="the hub has no conversion of them"):
+        as_a_user(hub, f"{score} {m.DEBERTA} --out none.json")
+    hub.requests[m.DEBERTA].append(("SFconvertbot", main, Path("converted")))
+    assert as_a_user(hub, f"{score} {m.DEBERTA} --out up.json")[1] == whole(m.DEBERTA)
+    hub.is_down = True
+    as_a_user(hub, f"{score} {m.DEBERTA} --out down.json")
+    assert (
+        stored("up.json")["scores"] == stored("down.json")["scores"] == pytest.approx(stored("zipped.json")["scores"])
+    )

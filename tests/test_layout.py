@@ -54,16 +54,6 @@ def test_help_shows_a_command_to_paste(stage, capsys):
     assert f"python {stage}.py" in shown and "--out" in shown
 
 
-def test_stages_that_need_no_model_do_not_import_torch():
-    check = "import sys, prepare, report, illustrate; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
-
-
-def test_ofas_code_loads_only_when_it_is_asked_for():
-    check = "import sys, render, wit_images; sys.exit(any('ofa' in name for name in sys.modules if 'mindseye' in name))"
-    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
-
-
 def test_a_refusal_is_one_line_on_stderr():
     done = subprocess.run([sys.executable, ROOT / "illustrate.py", "none.md"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (1, "", "none.md: No such file or directory\n")

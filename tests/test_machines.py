@@ -3,16 +3,18 @@
 import os
 import shutil
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import render
 from mindseye.console import Refusal
-from mindseye.models import downloads, half_storage, hardware, load, offloading, sources
+from mindseye.models import downloads, half_storage, hardware, load, offloading, presets, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.networks.llm import LLM
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 from conftest import interrupt, lines, photograph, pictures, refused, run, same_pictures, stored, write_rows
@@ -100,14 +102,12 @@ def test_what_helps_a_cpu_is_not_done_on_a_gpu(model, monkeypatch, kind):
 
 
 def test_a_process_with_no_rows_can_step_in_float16(monkeypatch):
-    import accelerate
-
-    class Scaled(accelerate.Accelerator):  # as it is on a GPU
+    class Scaled(hardware.Accelerator):  # as it is on a GPU
         def __init__(self, **settings):
             super().__init__(**settings)
             self.scaler = torch.amp.GradScaler("cpu")
 
-    monkeypatch.setattr(accelerate, "Accelerator", Scaled)
+    monkeypatch.setattr(hardware, "Accelerator", Scaled)
     scaler, weight = Hardware(CPU.device, torch.float16).accelerator().scaler, torch.zeros(1, requires_grad=True)
     weight.grad = torch.tensor([scaler.get_scale()])  # from the other processes
     scaler.step(torch.optim.SGD([weight], lr=1))
@@ -138,16 +138,38 @@ def test_out_of_memory_in_a_stage_that_illustrate_runs_names_illustrates_flags(m
     assert message.startswith("Out of memory") and "--batch-size" in message and "--max-tokens" not in message
 
 
-def test_a_gpu_that_this_build_cannot_drive_gets_the_install_command(monkeypatch):
-    write_rows("rows.jsonl", ["a"])
+PYPIS = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+
+
+@pytest.mark.parametrize(
+    ("built_for", "card", "refusal"),
+    [
+        *((PYPIS, card, "") for card in [(7, 5), (8, 9), (9, 0), (10, 3), (12, 1)]),
+        (PYPIS, (7, 0), "No build of PyTorch 2.16 can"),
+        (PYPIS, (11, 0), "another build"),
+        (PYPIS, (13, 0), "another build"),
+        (f"{PYPIS} compute_120", (13, 0), ""),
+        (f"{PYPIS} compute_120", (11, 0), "another build"),
+        ("sm_86 sm_90", (8, 0), "another build"),
+        ("sm_100a", (10, 3), "another build"),
+        ("sm_100f", (10, 3), ""),
+    ],
+)
+def test_a_gpu_that_this_build_cannot_drive_is_refused(monkeypatch, built_for, card, refusal):
+    monkeypatch.setattr(torch.version, "cuda", "13.2")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_100", "compute_120"])
-    assert all(part in refused("render rows.jsonl --out p") for part in ("capability 7.0", "pip install", "cu126"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: card)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built_for.split)
+    with pytest.raises(Refusal, match=f"{card[0]}.{card[1]}: .*{refusal}.*--device cpu") if refusal else nullcontext():
+        assert hardware.choose().device.type == "cuda"
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch):
+    write_rows("rows.jsonl", ["a"])
     monkeypatch.setattr(
         torch.cuda, "is_available", lambda: warnings.warn("The NVIDIA driver on your system is too old", stacklevel=1)
     )
-    assert "driver is too old" in refused("render rows.jsonl --out p")
+    assert "Install version 580" in refused("render rows.jsonl --models pocket --out p")
 
 
 def test_half_storage_halves_the_weights_and_computes_in_float32(model, monkeypatch):
@@ -200,6 +222,12 @@ def test_a_large_download_is_announced_and_a_gated_model_says_how_to_log_in(monk
     error.response = SimpleNamespace(status_code=401)
     with pytest.raises(Refusal, match="hf auth login"), sources.explained("gated/model", "--llm"):
         raise error
+
+
+def test_openais_clips_are_found_where_open_clip_will_load_them():
+    names = {name.removesuffix("-quickgelu") for name in open_clip.list_pretrained_models_by_tag("openai")}
+    published = {name: open_clip.get_pretrained_cfg(f"{name}-quickgelu", "openai")["hf_hub"] for name in names}
+    assert published == {name: f"{repository}/" for name, repository in presets.OPENAI_CLIPS.items()}
 
 
 def test_a_cached_model_opens_when_the_network_is_down():

@@ -112,8 +112,9 @@ def test_lpips_equals_the_package():
 
     ours, theirs = (
         scorers.AlexNet("pocket:untrained-alexnet"),
-        lpips.LPIPS(pnet_rand=True, verbose=False),
+        lpips.LPIPS(pretrained=False, pnet_rand=True, verbose=False),
     )
+    theirs.load_state_dict(torch.load(Path(lpips.__file__).parent / "weights/v0.1/alex.pth", "cpu", weights_only=False), strict=False)  # fmt: skip
     theirs.net.load_state_dict(dict(zip(theirs.net.state_dict(), ours.layers.state_dict().values(), strict=True)))
     pair = [Image.open(photograph(f"{i}.png", i, (256, 256))) for i in range(2)]
     expected = theirs(*(torch.from_numpy(np.array(p)).permute(2, 0, 1)[None] / 127.5 - 1 for p in pair))

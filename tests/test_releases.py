@@ -10,9 +10,11 @@ import tarfile
 from pathlib import Path
 
 import render
+from mindseye.models import hardware
 from mindseye.networks.clip import Clip
 
 import pytest
+import torch
 from conftest import ROOT, contents, every_stage, lines, run, spy, write_rows
 
 
@@ -30,7 +32,7 @@ def run_release(commit, commands):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", ["0067cb3", "9421a38"])
+@pytest.mark.parametrize("commit", ["0067cb3", "9421a38", "0f2d2c3"])
 def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, model, capsys, monkeypatch):
     Path("upgraded").mkdir()
     os.chdir("upgraded")
@@ -60,8 +62,9 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
     calls = spy(monkeypatch, Clip, "pixels")
     run(commands["features.npy"])
     assert [len(pixels) for _, pixels in calls] == [1]
-    run(commands["features.npy"])  # the new line is in its neighbours' precision, and so is any later one
-    assert capsys.readouterr().out.count("features: on cpu, float32") == 2
+    assert "features: on cpu, float32" in capsys.readouterr().out  # the new line is in its neighbours' precision
+    run(commands["features.npy"])
+    assert "up to date" in capsys.readouterr().out
 
     os.chdir("../as-released")
     for name, change, why in [
@@ -75,3 +78,16 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
     ]:
         run(f"{commands[name]} {change} --keep")
         assert f"{name}: working again, since {why} changed" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_keep_spares_what_auto_made_on_another_machine(model, capsys, monkeypatch):
+    commands = [command.replace("--precision float32", "") for command in every_stage(model).values()]
+    commands[0] = commands[0].replace("pocket", "laptop")
+    commands.append(f"features found --clip {model('clip')} --out copied.npy")
+    run_release("0f2d2c3", commands)
+    monkeypatch.setattr(hardware, "half_precision", lambda _: torch.float16)  # as on no CPU
+    for flag in ("--keep", ""):
+        for command in commands:
+            run(f"{command} {flag}")
+            assert "(kept from other code)" in capsys.readouterr().out, command

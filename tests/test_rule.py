@@ -4,16 +4,33 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import render
 from mindseye.__main__ import STAGES
-from mindseye.models import presets
+from mindseye.models import hardware, load, presets
 from mindseye.stage import code
 from mindseye.stage.cache import Cache
 
+import numpy as np
 import pytest
-from conftest import ROOT, contents, edit, edit_script, every_stage, interrupt, pictures, run, spy, stored, write_rows
+import torch
+from conftest import (
+    ROOT,
+    contents,
+    edit,
+    edit_script,
+    every_stage,
+    interrupt,
+    lines,
+    photograph,
+    pictures,
+    run,
+    spy,
+    stored,
+    write_rows,
+)
 
 TRAINERS = {"pretrain_mapper", "finetune", "wit_finetune"}
 WORKERS = set(STAGES) - {
@@ -38,7 +55,7 @@ WORKERS = set(STAGES) - {
         ("mindseye/networks/scorers.py", {"metrics"}),
         ("mindseye/stage/scoring.py", {"metrics"}),
         ("mindseye/stage/drawing.py", {"render", "wit_images"}),
-        ("mindseye/networks/ofa.py", {"render", "wit_images"}),  # imported inside a function
+        ("mindseye/networks/ofa.py", {"render", "wit_images"}),  # imported lazily
         ("mindseye/formats/rows.py", WORKERS),
         ("mindseye/articles/shelf.py", set()),
     ],
@@ -139,6 +156,59 @@ def test_defaults_spelt_out_and_unused_settings_make_no_work(made, monkeypatch, 
     monkeypatch.setitem(presets.TABLES["pocket"]["finetune"], "rate", 0.5)
     assert "since --rate changed" in said(capsys, made["model"])
     assert "up to date" in said(capsys, made["mapper.pt"])
+
+
+def on_a_machine_with(monkeypatch, dtype):
+    monkeypatch.setattr(hardware, "half_precision", lambda _: dtype)
+
+
+def test_auto_is_up_to_date_on_another_machine_and_never_mixes_precisions(model, monkeypatch, capsys):
+    commands = {out: command.replace("--precision float32", "") for out, command in every_stage(model).items()}
+    run(commands.pop("rows.jsonl").replace("pocket", "laptop"))
+    on_a_machine_with(monkeypatch, torch.bfloat16)
+    for command in commands.values():
+        run(command)
+    on_a_machine_with(monkeypatch, torch.float32)
+    for name, command in commands.items():
+        assert f"{name} is up to date" in said(capsys, command)
+
+    Path("pictures", lines("pictures/index.jsonl")[0]["file"]).unlink()
+    assert "since the precision, --precision changed. To do: 2 of 2" in said(capsys, commands["pictures"])
+    write_rows("rows.jsonl", [*lines("rows.jsonl"), {"id": "new", "text": "A fish", "image": "0.png"}])
+    assert "the precision" in (line := said(capsys, commands["zero-shot"])) and "3 drawn now" in line
+
+
+def test_an_array_is_not_added_to_in_another_precision(model, monkeypatch):
+    rows = [{"text": "", "image": photograph(f"{i}.png", i)} for i in range(3)]
+    encode = f"features rows.jsonl --clip {model('clip')}"
+    on_a_machine_with(monkeypatch, torch.bfloat16)
+    write_rows("rows.jsonl", rows[:2])
+    run(f"{encode} --out f.npy")
+    in_half = np.load("f.npy")
+    on_a_machine_with(monkeypatch, torch.float32)
+    write_rows("rows.jsonl", rows)
+    run(f"{encode} --out f.npy"), run(f"{encode} --precision float32 --out exact.npy")
+    assert np.array_equal(np.load("f.npy"), np.load("exact.npy")) and (np.load("f.npy")[:2] != in_half).any()
+
+
+def test_the_precision_that_is_asked_for_counts(model, monkeypatch, capsys):
+    write_rows("rows.jsonl", [{"text": "", "image": photograph("0.png", 0)}])
+    on_a_machine_with(monkeypatch, torch.bfloat16)
+    run(encode := f"features rows.jsonl --clip {model('clip')} --models pocket --out f.npy")
+    assert "up to date" in said(capsys, f"{encode} --precision float32")
+    assert "up to date" in said(capsys, encode)
+    monkeypatch.setitem(presets.PRESETS, "pocket", replace(presets.POCKET, float32=False))
+    assert "since the precision changed" in said(capsys, encode)
+    assert "since the precision changed" in said(capsys, f"{encode} --precision float32")
+
+
+def test_what_was_looked_up_is_asked_again_of_another_model_or_other_code(model, monkeypatch, capsys):
+    write_rows("rows.jsonl", ["a dog"])
+    run(f"render rows.jsonl --renderer {model('lcm')} --steps 2 --out p")
+    assert "--guidance 7.5" in said(capsys, draw := f"render rows.jsonl --renderer {model('sd')} --steps 2 --out p")
+    monkeypatch.setattr(load, "own_sampling", lambda _: {"guidance_scale": 3})
+    edit_package(monkeypatch)
+    assert "--guidance 3 " in said(capsys, draw)
 
 
 def edit_package(monkeypatch):

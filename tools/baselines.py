@@ -49,7 +49,11 @@ def score_method(drawn: list[Path], real: list[Path], models: Preset, device: to
     clip = Clip(models.scoring_clip, Hardware(device))
     scores = with_floor(lambda pairs: [float(a @ b) for a, b in pairs], *(batched(clip.pictures, s) for s in sides))
 
-    distance, trunk = lpips.LPIPS(pnet_rand=True, verbose=False), scorers.AlexNet(models.lpips, device)
+    distance, trunk = (
+        lpips.LPIPS(pretrained=False, pnet_rand=True, verbose=False),
+        scorers.AlexNet(models.lpips, device),
+    )
+    distance.load_state_dict(scorers.lpips_weights(), strict=False)  # PyTorch refuses the package's own call
     distance.net.load_state_dict(dict(zip(distance.net.state_dict(), trunk.layers.state_dict().values(), strict=True)))
 
     def distances(pairs: list[Any]) -> list[float]:

@@ -24,10 +24,14 @@ from types import SimpleNamespace
 from mindseye.datasets import wit
 from mindseye.formats.files import write_lines
 from mindseye.models import sources
+lazy from mindseye.models import load
+lazy from mindseye.networks.clip import Clip
 
 import numpy as np
 import tyro
 from PIL import Image
+lazy import torch
+lazy from tokenizers.pre_tokenizers import ByteLevel
 
 WORDS = [f"w{i}" for i in range(5000)]
 NO_MODEL = "diversity distinct_2 bleu_4 cider"
@@ -75,8 +79,6 @@ def make_inputs(rows: int) -> None:
 
 def make_writer() -> None:
     """The LM, a writer for generate.py, and a tenth of the captioned pictures for pretrain_mapper.py."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
     library, vocabulary = sources.transformers(), [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     library.GPT2Tokenizer({token: i for i, token in enumerate(vocabulary)}, []).save_pretrained("lm")
     library.GPT2LMHeadModel(library.GPT2Config(vocab_size=257, n_embd=8, n_layer=1, n_head=1)).save_pretrained("lm")
@@ -91,11 +93,6 @@ def measure(command: str) -> tuple[float, float]:
     """Seconds and peak megabytes, in a process of its own."""
     stage, *arguments = command.split()
     if stage in ("render", "features", "retrieve"):
-        from mindseye.models import load
-        from mindseye.networks.clip import Clip
-
-        import torch
-
         grey = np.full((2, 2, 3), 0.5)
         load.pipeline = lambda *_: lambda prompt, **_: SimpleNamespace(images=[grey] * len(prompt))  # type: ignore[assignment]
         load.clip = lambda *_: (torch.nn.Module(), lambda _: torch.zeros(1), None)  # type: ignore[assignment]

@@ -15,25 +15,26 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+lazy import open_clip
+lazy import transformers as tf
 
 Rows = list[dict[str, Any]]
 
 
 def open_clip_loop(rows: Rows) -> None:
-    import open_clip
-
     model, preprocess = open_clip.create_model_from_pretrained(MODEL, "openai", device=DEVICE)
     paths: Any = [Path(ROWS).parent / row["image"] for row in rows]
-    loader = torch.utils.data.DataLoader(
-        paths, 64, num_workers=2, collate_fn=lambda batch: torch.stack([preprocess(Image.open(path)) for path in batch])
-    )
+
+    def pixels(batch: list[Path]) -> Tensor:
+        return torch.stack([preprocess(Image.open(path)) for path in batch])
+
+    # Forked workers start at once. By Python's default each would import the libraries again, and the peer be slower.
+    loader = torch.utils.data.DataLoader(paths, 64, num_workers=2, collate_fn=pixels, multiprocessing_context="fork")
     with torch.inference_mode(), torch.autocast(DEVICE, DTYPE, enabled=torch.float32 != DTYPE):
-        np.save(OUT, torch.cat([model.eval().encode_image(pixels.to(DEVICE)).float().cpu() for pixels in loader]))
+        np.save(OUT, torch.cat([model.eval().encode_image(batch.to(DEVICE)).float().cpu() for batch in loader]))
 
 
 def language_model(dtype: torch.dtype) -> tuple[Any, Any]:
-    import transformers as tf
-
     tokenizer = tf.AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     is_bart = tf.AutoConfig.from_pretrained(MODEL).is_encoder_decoder
@@ -61,8 +62,6 @@ class Prefixed(torch.nn.Module):
 
 
 def trainer(rows: Rows, batch_size: int) -> None:
-    import transformers as tf
-
     (tokenizer, lm), features, examples = language_model(torch.float32), np.load(FEATURES), []
     for row, v in zip(rows, features, strict=True):
         for reference in row["references"]:

@@ -13,6 +13,8 @@ from mindseye.formats.store import Store
 from mindseye.formats.text import AS_WINDOWS
 from mindseye.models import sources
 from mindseye.models.presets import PRESETS
+lazy from mindseye.models import hardware
+lazy from mindseye.networks.scorers import Captioner
 
 from PIL import ExifTags, IptcImagePlugin
 
@@ -48,9 +50,6 @@ def alt_texts(paths: list[Path], options: Any) -> list[str]:
     model = sources.find(options.captioner or PRESETS[options.models].alt_text, "--captioner")
     said = Store(cache_folder() / "alt-texts" / digest(model.revision, OPENING, SEARCH, DOUBTFUL.pattern))
     if due := [path for path in own if not own[path] and file_digest(path) not in said]:
-        from mindseye.models import hardware
-        from mindseye.networks.scorers import Captioner
-
         say(f"Describing {len(due)} photographs that have no caption, with {model.name}")
         captioner = Captioner(model, hardware.device(options.device), OPENING)
         for (path,) in batches(due, 1, "describing"):

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 
 from mindseye.articles.article import Passage
+lazy from mindseye.models import hardware
+lazy from mindseye.networks.encoders import SentenceEncoder
 
 import numpy as np
 
@@ -44,9 +46,6 @@ def worth(passage: Passage) -> float:
 
 def concreteness(sbert: str, device: str, passages: list[Passage]) -> list[float]:
     """For each passage a factor, which is large if there is something in it to see."""
-    from mindseye.models import hardware
-    from mindseye.networks.encoders import SentenceEncoder
-
     encoder = SentenceEncoder(sbert, hardware.device(device))
     direction = encoder.meanings(SHOWS).mean(0) - encoder.meanings(TELLS).mean(0)
     return (10 * encoder.meanings([passage.text for passage in passages]) @ direction).exp().tolist()

@@ -17,6 +17,12 @@ from mindseye.console import Refusal, say
 from mindseye.formats.files import file_digest
 from mindseye.formats.folders import picture_files
 from mindseye.models.presets import PRESETS
+lazy from mindseye.articles import matching
+lazy from mindseye.models import hardware, sources
+lazy from mindseye.networks.photos import Eye
+lazy from mindseye.stage.library import Library, distinct
+
+lazy import numpy as np
 
 MOST_PASSAGES = 500  # that CLIP reads; of a longer article, an even spread
 
@@ -63,13 +69,6 @@ class Folder:
         planned = [(place, self.named(place)) for place in marked if place.names_a_file]
         if len(planned) == len(marked) and not more:
             return planned
-        from mindseye.articles import matching
-        from mindseye.models import hardware, sources
-        from mindseye.networks.photos import Eye
-        from mindseye.stage.library import Library, distinct
-
-        import numpy as np
-
         options, name_of = self.options, {file: name for name, file in self.files.items()}
         clip = sources.find_clip(options.clip or PRESETS[options.models].clip)
         say(f"illustrate: on {(chosen_hardware := hardware.choose(options.device, options.precision))}")

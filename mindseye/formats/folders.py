@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,12 @@ def visible_files(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith((".", "@eaDir", "__MACOSX")))
         found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
     return found
+
+
+@dataclass(frozen=True)
+class Photo:
+    content: str  # its digest
+    path: Path = field(compare=False)
 
 
 def picture_files(folder: Path) -> list[Path]:

@@ -83,7 +83,7 @@ def eight_bits(picture: Image.Image) -> Image.Image:
         return picture
     values = np.nan_to_num(np.array(picture).astype(np.float64), posinf=0, neginf=0)
     # Such a file does not say what white is. Take the least of the usual scales that holds it, else its own range.
-    black, white = min(values.min(), 0), values.max()
+    black, white = min(float(values.min()), 0), float(values.max())
     if black == 0:
         white = next((scale for scale in (1, 255, 65535) if scale / 32 < white <= scale), white)
     return Image.fromarray((255 * (values - black) / (white - black or 1)).round().astype(np.uint8))

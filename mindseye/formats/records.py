@@ -43,6 +43,8 @@ class Record:
     decided_by: dict[str, str] = field(default_factory=dict)  # each input, model and option -> its digest
     code: dict[str, str] = field(default_factory=dict)  # each file that the script imports -> its digest
     digest: str = ""  # of those two, as they were when it was made
+    precision: str = ""  # as it was asked for; `decided_by` has what that gave on the machine
+    looked_up: dict[str, Any] = field(default_factory=dict)  # what the libraries said about its models
     kept: bool = False  # other code made some of it, and --keep has counted that as `code`
     experiment: str = ""  # as `digest`, but the same for runs that differ only in a seed, here or in an earlier stage
     ids: list[str] = field(default_factory=list)

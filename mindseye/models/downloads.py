@@ -1,6 +1,5 @@
 """Which of a model's files of weights are read, and how much of that must be downloaded."""
 
-import logging
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -9,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from mindseye.console import in_bytes, say
-from mindseye.formats.files import require_room
+from mindseye.formats.files import cache_folder, require_room
+from mindseye.formats.store import Store
+
+lazy import huggingface_hub
 
 WORTH_ANNOUNCING = 10**9  # bytes of a download
 # model.safetensors, model.fp16.safetensors, pytorch_model-00001-of-00002.bin. The middle part is the variant.
 WEIGHTS = re.compile(r"[^.]+(?:\.(fp16|bf16))?(?:-\d+-of-\d+)?\.(safetensors|bin)")
+CONVERTER = "SFconvertbot"  # the hub's own account. Anyone else could offer other weights
 
 
 def hub() -> Any:
-    import huggingface_hub.utils
-
+    """The library, told to keep quiet."""
     if "HF_HUB_VERBOSITY" not in os.environ:
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        huggingface_hub.logging.set_verbosity_error()
     return huggingface_hub
 
 
@@ -88,3 +90,16 @@ def announce(name: str, commit: str) -> None:
     """For a model that is not a pipeline. The hub is not asked about one whose weights are here."""
     if not any(map(kind_of, snapshots(name).glob("*/*"))):
         Files(name, commit).announce()
+
+
+def conversion(name: str, commit: str) -> str | None:
+    """The commit at which the hub offers that commit's .bin weights as safetensors, if it does. It only reads."""
+    known = Store(cache_folder() / "conversions")  # so that the model opens without a network, too
+    if commit not in known:
+        for request in hub().get_repo_discussions(name, author=CONVERTER, discussion_type="pull_request"):
+            history = [one.commit_id for one in hub().list_repo_commits(name, revision=request.git_reference)]
+            if request.author == CONVERTER and history[1:2] == [commit]:
+                say(f"{name}: PyTorch refuses its .bin weights, so the hub's conversion to safetensors is downloaded")
+                known.add({commit: history[0]})
+                break
+    return known.get(commit)

@@ -13,11 +13,11 @@ from typing import Any, Literal
 from mindseye.console import Refusal, processes
 
 import torch
+lazy from accelerate import Accelerator, InitProcessGroupKwargs
+lazy from accelerate.state import AcceleratorState
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-INSTALL_OLDER_CUDA = (
-    "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
-)
+INSTALL_CUDA = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu132"
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,17 @@ class Hardware:
     def __str__(self) -> str:
         return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}"
 
+    @property
+    def rounds(self) -> bool:
+        """Are a renderer's weights stored in half precision, while it computes in float32?"""
+        return self.may_round and self.dtype == torch.float32
+
     def autocast(self) -> torch.autocast:
         """Within it, matrix products are in `dtype`, and what needs float32 stays in that."""
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def accelerator(self) -> Any:
         """Mixed precision for training, and the group of processes under torchrun or accelerate launch."""
-        from accelerate import Accelerator, InitProcessGroupKwargs
-        from accelerate.state import AcceleratorState
-
         AcceleratorState._reset_state(True)  # it would hold a whole Python process to the first precision asked for
         patience = InitProcessGroupKwargs(
             backend=None, timeout=timedelta(days=1)
@@ -76,21 +78,35 @@ def device(wanted: str) -> torch.device:
 
 def has_cuda() -> bool:
     """A GPU that is there and cannot be driven is refused: falling back to the CPU would cost its owner hours."""
-    advice = f"Give --device cpu, or run: {INSTALL_OLDER_CUDA}"
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
         major, minor = torch.cuda.get_device_capability() if available else (0, 0)
     if not available:
         if any("too old" in str(complaint.message) for complaint in complaints):
-            raise Refusal(f"The NVIDIA driver is too old for this build of PyTorch. {advice}")
+            raise Refusal(
+                "The NVIDIA driver is too old for PyTorch. Install version 580 or later, or give --device cpu"
+            )
         if torch.version.cuda is None and shutil.which("nvidia-smi"):
-            print(f"This build of PyTorch cannot use the NVIDIA GPU. For one that can, run: {INSTALL_OLDER_CUDA}")
+            print(f"This build of PyTorch cannot use the NVIDIA GPU. For one that can, run: {INSTALL_CUDA}")
         return False
-    built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
-    if built_for and 10 * major + minor < min(built_for):
-        raise Refusal(f"This build of PyTorch cannot drive a GPU of compute capability {major}.{minor}. {advice}")
+    built_for = torch.cuda.get_arch_list() if torch.version.cuda else []  # AMD's GPUs have other names
+    if built_for and not any(drives(code, 10 * major + minor) for code in built_for):
+        advice = "No build of PyTorch 2.16 can" if (major, minor) < (7, 5) else "See pytorch.org for another build"
+        raise Refusal(
+            f"This build of PyTorch cannot drive a GPU of compute capability {major}.{minor}: "
+            f"it is for {', '.join(built_for)}. {advice}; --device cpu does without the GPU"
+        )
     return True
+
+
+def drives(code: str, card: int) -> bool:
+    """sm_86 runs on the cards from 8.6 to 8.9, sm_90a on 9.0 alone, and compute_120 on 12.0 and all later ones."""
+    built = int(code.partition("_")[2].rstrip("af"))
+    if code.endswith("a"):
+        return card == built
+    is_portable = code.startswith("compute_") and not code.endswith("f")
+    return card >= built and (is_portable or card // 10 == built // 10)
 
 
 def half_precision(on: torch.device) -> torch.dtype:

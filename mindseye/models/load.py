@@ -1,24 +1,26 @@
-"""Opening pretrained models. The large ones and the pocket ones go through the same calls.
-
-The libraries take seconds to import, so each is imported by the loader that needs it.
-"""
+"""Opening pretrained models. The large ones and the pocket ones go through the same calls."""
 
 import inspect
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mindseye.console import Refusal, say
 from mindseye.models import half_storage, offloading
-from mindseye.models.downloads import Files
+from mindseye.models.downloads import Files, conversion
 from mindseye.models.half_storage import widen
 from mindseye.models.hardware import Hardware, release
-from mindseye.models.sources import Source, explained, is_cached, is_ofa, transformers
+from mindseye.models.sources import NotZipped, Source, explained, is_cached, is_ofa, transformers
 
 import torch
 from torch import nn
+lazy import diffusers as hf_diffusers
+lazy import open_clip
+lazy from safetensors import safe_open
+lazy from transformers.initialization import no_init_weights
 
 
 def fetched(loader: Callable[..., Any], name: str, **settings: Any) -> Any:
@@ -62,10 +64,27 @@ def processor(source: Source) -> Any:
     return from_pretrained(transformers().AutoProcessor, source)
 
 
+def converted(source: Source) -> Source:
+    """The same weights as safetensors, for a hub model whose .bin file PyTorch refuses."""
+    with explained(source.name, source.flag):
+        if commit := conversion(source.name, source.revision):
+            return replace(source, revision=commit)
+    raise Refusal(
+        f"{source.name}: PyTorch refuses its .bin weights, and the hub has no conversion of them. Ask for one at "
+        f"https://huggingface.co/spaces/safetensors/convert, or give {source.flag} another model"
+    )
+
+
 def pretrained(source: Source, auto_class: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     # On CUDA each weight goes there as it is read, so main memory need not hold a converted copy of them all.
     settings = {"dtype": dtype, "device_map": device if device.type == "cuda" else None, "output_loading_info": True}
-    model, found = from_pretrained(getattr(transformers(), auto_class), source, **settings)
+    kind = getattr(transformers(), auto_class)
+    try:
+        model, found = from_pretrained(kind, source, **settings)
+    except NotZipped:
+        if not source.commit:
+            raise
+        model, found = from_pretrained(kind, converted(source), **settings)
     with source.loading(), explained(source.name, source.flag):
         # transformers fills what a checkpoint lacks at random. Nothing here uses an encoder's pooler.
         if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
@@ -115,13 +134,11 @@ def context_length(lm: Any) -> int:
 
 def diffusers() -> Any:
     transformers()
-    import diffusers
-
     if "DIFFUSERS_VERBOSITY" not in os.environ:
-        diffusers.utils.logging.set_verbosity_error()
+        hf_diffusers.utils.logging.set_verbosity_error()
         warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers' own call has it
-    diffusers.utils.logging.disable_progress_bar()
-    return diffusers
+    hf_diffusers.utils.logging.disable_progress_bar()
+    return hf_diffusers
 
 
 def pipeline_parts(source: Source) -> dict[str, Any]:
@@ -176,8 +193,6 @@ def variant(source: Source, dtype: torch.dtype, only: str = "") -> str | None:
 
 def lean_unet(name: str, commit: str | None, dtype: torch.dtype, variant: str | None) -> dict[str, Any]:
     """diffusers would hold the whole file beside its converted copy. We read a tensor at a time."""
-    from safetensors import safe_open
-
     if commit:
         name = fetched(diffusers().DiffusionPipeline.download, name, revision=commit, variant=variant)
     folder, ending = Path(name, "unet"), f"{variant}.safetensors" if variant else "safetensors"
@@ -235,11 +250,9 @@ def text_encoder(source: Source, device: torch.device) -> tuple[Any, Any]:
 def clip(source: Source, hardware: Hardware) -> tuple[Any, Any, Any]:
     """The model, its preprocessing of pictures, and its tokenizer."""
     transformers()
-    import open_clip
-    from transformers.initialization import no_init_weights
-
+    create = open_clip.create_model_from_pretrained  # imported here, or timm would keep the disabled initialisers
     with source.opened() as name, no_init_weights():  # random first weights would take most of the time to load
         name = f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}" if "/" in name else name
         # This call raises when there are no weights. create_model_and_transforms would return a random model.
-        model, preprocess = open_clip.create_model_from_pretrained(name, None if ":" in name else "openai")
+        model, preprocess = create(name, None if ":" in name else "openai")
         return model.to(hardware.device).eval(), preprocess, open_clip.get_tokenizer(name)

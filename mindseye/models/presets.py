@@ -36,4 +36,5 @@ class Preset:
 PRESETS = {name: Preset(name, **table(name, "models")) for name in ("paper", "laptop", "pocket")}
 PAPER, LAPTOP, POCKET = PRESETS.values()
 SAMPLING: dict[str, dict[str, Any]] = {name.lower(): values for name, values in TABLES["sampling"].items()}
+OPENAI_CLIPS: dict[str, str] = TABLES["openai_clips"]
 RELEASED_GILL_LLM = "facebook/opt-6.7b"

@@ -13,7 +13,21 @@ from mindseye.console import Refusal, causes, needing_memory, out_of_memory
 from mindseye.formats import revisions
 from mindseye.formats.files import cache_folder
 from mindseye.formats.records import UNKNOWN, Model
+from mindseye.formats.text import parse_json
 from mindseye.models.downloads import announce, hub
+from mindseye.models.presets import OPENAI_CLIPS
+lazy from mindseye.pocket.assemble import assemble
+
+lazy import transformers as hf_transformers
+
+OLD_FORMAT = (
+    "in the format from before PyTorch 1.6, which cannot be read without running its code. If you trust it, "
+    "open it with torch.load(FILE, weights_only=False) and write it again with torch.save"
+)
+
+
+class NotZipped(Refusal):
+    """A model's .bin file is of the old format, or is no checkpoint at all. PyTorch does not say which."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +59,6 @@ class Source:
         transformers()
         with self.loading(), explained(self.name, self.flag):
             if self.name.startswith("pocket:"):
-                from mindseye.pocket.assemble import assemble
-
                 yield str(assemble(self.name.removeprefix("pocket:"), self.revision))
             else:
                 yield self.name
@@ -57,13 +69,11 @@ def transformers() -> Any:
     os.environ["USE_HUB_KERNELS"] = "0"  # else training on CUDA downloads compiled code
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # else loading .bin weights writes to the hub
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    import transformers
-
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
-        transformers.logging.set_verbosity_error()
+        hf_transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    return transformers
+        hf_transformers.logging.disable_progress_bar()
+    return hf_transformers
 
 
 @contextmanager
@@ -73,6 +83,8 @@ def explained(name: str, flag: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Refusal) or out_of_memory(error):
             raise
+        if any("not in the zipfile format" in str(one) for one in causes(error)):
+            raise NotZipped(f"{name}: a file of its weights is damaged, or is {OLD_FORMAT}") from error
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0][:200]
         statuses = {getattr(getattr(one, "response", None), "status_code", None) for one in causes(error)}
         if statuses & {401, 403}:  # the hub answers a gated model and a misspelt name alike
@@ -123,21 +135,26 @@ def is_ofa(name: str) -> bool:
     return (Path(name) / "vqgan").is_dir()
 
 
+def is_vicuna(source: Source) -> bool:
+    name = source.short_name
+    if (config := Path(source.name) / "config.json").is_file():
+        with explained(source.name, source.flag):
+            name += parse_json(config.read_bytes()).get("_name_or_path", "")
+    return "vicuna" in name.lower()
+
+
 def find_clip(name: str | Source) -> Source:
     """Besides hub names and folders, an open_clip architecture stands for OpenAI's weights."""
     if isinstance(name, Source) or "/" in name or ":" in name or Path(name).exists():
         return find(name, "--clip", "open_clip_config.json")
-    hub()
-    import open_clip
-
     with explained(name, "--clip"):
-        # OpenAI trained with QuickGELU. The plain names take the same weights and silently compute something else.
-        name = name.removesuffix("-quickgelu") + "-quickgelu"
-        if not (published := open_clip.get_pretrained_cfg(name, "openai")):
+        if not (published := OPENAI_CLIPS.get(name := name.removesuffix("-quickgelu"))):
             raise ValueError("open_clip has no OpenAI weights of that name")
         if name.startswith("ViT-L"):
-            announce(published["hf_hub"].rstrip("/"), "main")
-        return Source(name, "--clip", Path(open_clip.download_pretrained(published)).parent.name)
+            announce(published, "main")
+        revision = Path(hub().hf_hub_download(published, "open_clip_model.safetensors")).parent.name
+    # OpenAI trained with QuickGELU. The plain names take the same weights and silently compute something else.
+    return Source(f"{name}-quickgelu", "--clip", revision)
 
 
 def find_alexnet(name: str | Source) -> Source:

@@ -8,6 +8,11 @@ from mindseye.models.sources import Source
 from mindseye.networks.scorers import last_states
 
 import torch
+lazy from mauve import compute_mauve
+lazy from pycocoevalcap.bleu.bleu import Bleu
+lazy from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
+lazy from pycocoevalcap.cider.cider import Cider
+lazy from pycocoevalcap.meteor.meteor import Meteor
 
 Tokenised = tuple[dict[int, list[str]], dict[int, list[str]]]
 
@@ -20,16 +25,12 @@ def tokenised(texts: list[str], references: list[list[str]]) -> Tokenised:
 
 def bleu(pairs: Tokenised) -> tuple[float, list[float]]:
     """The share of 1- to 4-grams that a reference has too, with a penalty for being short. Overall, and by row."""
-    from pycocoevalcap.bleu.bleu import Bleu
-
     overall, each = Bleu(4).compute_score(*pairs, verbose=0)
     return overall[3], each[3]
 
 
 def bleu_counts(pairs: Tokenised) -> list[list[int]]:
     """For each row: 1- to 4-grams matched, the same written, its length, and the nearest reference's length."""
-    from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
-
     references, texts = pairs
     rows = [cook_test(texts[i][0], cook_refs(references[i]), eff="closest") for i in texts]
     return [[*row["correct"], *row["guess"], row["testlen"], row["reflen"]] for row in rows]
@@ -37,24 +38,18 @@ def bleu_counts(pairs: Tokenised) -> list[list[int]]:
 
 def cider(pairs: Tokenised) -> tuple[float, list[float]]:
     """The cosine between n-gram counts, where an n-gram that many rows' references have counts for little."""
-    from pycocoevalcap.cider.cider import Cider
-
     overall, each = Cider().compute_score(*pairs)
     return float(overall), each.tolist()
 
 
 def meteor(*corpora: Tokenised) -> list[float]:
     """Words matched by form, stem, synonym or paraphrase, with a penalty for another order. It starts Java."""
-    from pycocoevalcap.meteor.meteor import Meteor
-
     scorer = Meteor()
     return [scorer.compute_score(*pairs)[0] for pairs in corpora]
 
 
 def mauve(gpt2: Source, device: torch.device, human: list[str], texts: list[str]) -> float:
     """How far the two sets of texts overlap as distributions, once GPT-2's states of them are clustered."""
-    from mauve import compute_mauve
-
     states = last_states(gpt2, device, human + texts)
     with contextlib.redirect_stdout(io.StringIO()):
         return float(compute_mauve(p_features=states[: len(human)], q_features=states[len(human) :]).mauve)

@@ -4,12 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal
 
 from mindseye.console import Refusal
 from mindseye.formats.sentences import sentences
-from mindseye.formats.text import parse_json
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.models.sources import Source
@@ -133,16 +131,8 @@ class ChosenLLM:
         return tokenizer, lm
 
 
-def is_vicuna(source: Source) -> bool:
-    name = source.short_name
-    if (config := Path(source.name) / "config.json").is_file():
-        with sources.explained(source.name, source.flag):
-            name += parse_json(config.read_bytes()).get("_name_or_path", "")
-    return "vicuna" in name.lower()
-
-
 def detect_format(source: Source, tokenizer: Any) -> Format:
-    if is_vicuna(source):
+    if sources.is_vicuna(source):
         return "vicuna"
     return "chat" if tokenizer.chat_template else "plain"
 

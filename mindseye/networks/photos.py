@@ -3,10 +3,11 @@
 import functools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from mindseye.console import Batches, ahead
+from mindseye.formats.folders import Photo
 from mindseye.formats.pictures import Unreadable, open_picture, time_taken
 from mindseye.models.hardware import Hardware
 from mindseye.models.sources import Source
@@ -85,12 +86,6 @@ class Eye:
     @functools.cached_property
     def clip(self) -> Clip:
         return Clip(self.source, self.hardware)
-
-
-@dataclass(frozen=True)
-class Photo:
-    content: str  # its digest
-    path: Path = field(compare=False)
 
 
 def photographs(batches: Batches[Photo], eye: Eye) -> Iterator[list[Seen | str]]:

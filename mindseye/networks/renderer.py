@@ -13,6 +13,7 @@ from mindseye.models.hardware import Hardware, release
 from mindseye.models.quick_inference import quicken_pipeline
 from mindseye.models.sources import Source
 from mindseye.networks.clip import Clip, best_of
+lazy from mindseye.networks.ofa_pipeline import OFAPipeline
 
 import numpy as np
 from PIL import Image
@@ -68,8 +69,6 @@ class Painter:
         release()  # the LLM and the renderer are never in memory together
         self.renderer, self.draw = renderer, draw
         if sources.is_ofa(renderer.source.name):
-            from mindseye.networks.ofa_pipeline import OFAPipeline
-
             self.pipeline: Any = OFAPipeline(renderer.source, renderer.hardware)
         else:
             self.pipeline = load.pipeline(renderer.source, renderer.hardware)
@@ -92,7 +91,7 @@ class Painter:
             offsets = range(attempt * count, (attempt + 1) * count)
             seeds = [row_seed(self.renderer.seed, job.id) + offset for job in waiting for offset in offsets]
             candidates = self.candidates([conditions[job.id] for job in waiting for _ in offsets], seeds)
-            for job, own in zip(waiting(candidates, count), strict=True):
+            for job, own in zip(waiting, batched(candidates, count), strict=True):
                 chosen[job.id] = self.best(job, own)
             waiting = [job for job in waiting if not chosen[job.id].image]
         return [chosen[job.id] for job in jobs]

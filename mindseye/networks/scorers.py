@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+lazy from torchvision.models import AlexNet_Weights, alexnet
 
 # The layer that BERTScore's authors found best, by architecture and depth, so that a folder works like a hub name.
 BERTSCORE_LAYERS = {
@@ -28,6 +29,7 @@ BERTSCORE_LAYERS = {
     ("bert", 12): 9,
 }
 ROBERTA_LARGE_BASELINE = 0.83122575  # their mean F1 between unrelated sentences, at layer 17
+LPIPS_SHA256 = "df73285e35b22355a2df87cdb6b70b343713b667eddbda73e1977e0c860835c0"  # of alex.pth in lpips 0.1.4
 
 
 @dataclass(frozen=True)
@@ -106,23 +108,26 @@ class Captioner:
         return [LEAD_IN.sub("", answer.strip()) for answer in answers]
 
 
+def lpips_weights() -> dict[str, Tensor]:
+    shipped = importlib.metadata.distribution("lpips").locate_file("lpips/weights/v0.1/alex.pth")
+    return checkpoints.read_known(Path(str(shipped)), LPIPS_SHA256)
+
+
 class AlexNet:
     """pictures -> their activations after each of the five ReLUs. `weights` are LPIPS's, one a channel."""
 
     def __init__(self, source: Source | str, device: torch.device = CPU.device) -> None:
-        from torchvision.models import AlexNet_Weights, alexnet
-
         with sources.find_alexnet(source).opened() as name:
             if name == "alexnet":
                 tensors = dict(AlexNet_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True, weights_only=True))
             else:
                 tensors = checkpoints.read(Path(name))
+        architecture = alexnet  # imported here, outside the block
         with torch.device("meta"):  # no random weights, since they are about to be replaced
-            self.layers = alexnet().features[:12]
+            self.layers = architecture().features[:12]
         checkpoints.fill(self.layers.to_empty(device=device), tensors, Path(name), "features.")
 
-        shipped = importlib.metadata.distribution("lpips").locate_file("lpips/weights/v0.1/alex.pth")
-        learnt = checkpoints.read(Path(str(shipped)))
+        learnt = lpips_weights()
         self.weights = [learnt[f"lin{i}.model.1.weight"].to(device) for i in range(5)]  # each (1, channels, 1, 1)
         self.device = device
 

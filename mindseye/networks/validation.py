@@ -6,16 +6,10 @@ val_loss_shuffled - val_loss is what the right picture is worth, in nats a token
 from mindseye.console import batches
 from mindseye.formats.arrays import Features
 from mindseye.models.hardware import sent
-from mindseye.models.sources import must_match
 from mindseye.networks.inlg import Example, Writer
 
 import torch
 import torch.nn.functional as F
-
-
-def must_be_alike(val: Features, training: Features) -> None:
-    must_match(val.path, "CLIP", val.record.models["clip"], training.record.models["clip"])
-    val.must_be((training.width,), f"those of {training.path} are")
 
 
 @torch.no_grad()

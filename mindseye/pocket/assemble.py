@@ -9,14 +9,16 @@ from mindseye.formats.files import cache_folder, digest, file_digest, whole
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+lazy import open_clip
+lazy from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+lazy from safetensors.torch import save_model
+lazy from torchvision.models import alexnet
+lazy from transformers import AutoModel, AutoTokenizer
 
 TOKENS = 24  # what the renderer's text encoder reads
 
 
 def diffusion(out: Path) -> None:
-    from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
-    from transformers import AutoModel, AutoTokenizer
-
     text_encoder = AutoModel.from_pretrained(pocket.TEXT_TOWER)
     text_encoder.config.use_attention_mask = True
     ours = pocket.FOLDER / "diffusion"
@@ -34,17 +36,12 @@ def diffusion(out: Path) -> None:
 
 def clip_towers() -> torch.nn.Module:
     """Pretrained towers, with the picture's projection still random."""
-    import open_clip
-
     config = json.loads((pocket.FOLDER / "clip" / "open_clip_config.json").read_text())["model_cfg"]
     config["vision_cfg"]["timm_model_pretrained"] = config["text_cfg"]["hf_model_pretrained"] = True
     return open_clip.CustomTextCLIP(**config).eval()
 
 
 def clip(out: Path) -> None:
-    from safetensors.torch import save_model
-    from transformers import AutoTokenizer
-
     model = clip_towers()
     model.get_submodule("visual.head").load_state_dict(load_file(pocket.FOLDER / "clip" / "projection.safetensors"))
     AutoTokenizer.from_pretrained(pocket.TEXT_TOWER).save_pretrained(out)
@@ -57,8 +54,6 @@ def blip2(out: Path) -> None:
 
 
 def untrained_alexnet(out: Path) -> None:
-    from torchvision.models import alexnet
-
     torch.manual_seed(json.loads((pocket.FOLDER / "untrained-alexnet" / "config.json").read_text())["seed"])
     torch.save({key: value for key, value in alexnet().state_dict().items() if key.startswith("features.")}, out)
 

@@ -13,10 +13,10 @@ from mindseye.formats.arrays import mapped, write_line
 from mindseye.formats.files import digest, file_digest, relative, require_room
 from mindseye.formats.folders import VECTORS
 from mindseye.formats.records import Encoded
-from mindseye.models.hardware import Hardware
 from mindseye.models.sources import Source
 from mindseye.stage.cache import name_of, plain
 from mindseye.stage.stage import Stage
+lazy from mindseye.models.hardware import Hardware
 
 import numpy as np
 
@@ -116,7 +116,7 @@ def seen_already(stage: Stage, folder: Path, pictures: list[Path | str]) -> bool
     found = records.peek(folder)
     if not found or VECTORS not in found.files or not records.intact(folder, found):
         return False
-    same_clip = all(found.decided_by[what] == stage.decided_by[what] for what in ("--clip", "the precision"))
+    same_clip = found.decided_by["--clip"] == stage.decided_by["--clip"] and stage.asks_as(found)
     same_code = all(found.code[file] == stage.code[file] for file in found.code.keys() & stage.code.keys())
     untouched = all(plain(path) == path.stem for path in set(pictures) if isinstance(path, Path))  # named by content
     if is_seen := same_clip and same_code and untouched:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import importlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,3 +54,11 @@ def imported_by(script: Path) -> dict[str, str]:
                 found[name] += f", saved at {saved}"  # Python may have read it before that
             waiting += [path for dotted in imported for path in files_named(dotted, file, script)]
     return dict(sorted(found.items()))
+
+
+def import_all(script: Path) -> dict[str, str]:
+    """Left lazy, a file of ours could be read hours into the work, after an edit. Returns the digests afterwards."""
+    for name in imported_by(script):
+        if name.startswith(f"{PACKAGE.name}/"):
+            importlib.import_module(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+    return imported_by(script)

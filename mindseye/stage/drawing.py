@@ -8,52 +8,63 @@ from mindseye.console import Refusal, say
 from mindseye.formats.files import require_room
 from mindseye.formats.folders import BLANKED, Entry, NoPicture, index_if_any
 from mindseye.formats.records import Pictured, Run
-from mindseye.models import load, sources
-from mindseye.models.hardware import Hardware
+from mindseye.models import sources
 from mindseye.models.presets import SAMPLING, Preset
 from mindseye.models.sources import Source
-from mindseye.networks.renderer import TRIES, Job, Picture, Renderer
 from mindseye.stage.cache import name_of
 from mindseye.stage.folder import Folder
 from mindseye.stage.options import width_and_height
 from mindseye.stage.stage import Stage
-
-import torch
+lazy from mindseye.models import load
+lazy from mindseye.models.hardware import Hardware
+lazy from mindseye.networks.renderer import TRIES, Job, Picture, Renderer
 
 OFA_CANDIDATES = 16  # as in OFA's own example. It has no guidance, and leans on CLIP's choice
 
 
-def chosen_renderer(stage: Stage, options: Any, preset: Preset, hardware: Hardware, default: str = "") -> Renderer:
+class ChosenRenderer:
     """From the Options of render.py or wit_images.py, with their defaults filled in."""
-    source = stage.model("renderer", options.renderer or default or preset.renderer)
-    is_ofa, size = sources.is_ofa(source.name), width_and_height(options.size) if options.size else None
-    if is_ofa and (options.steps or options.guidance is not None or size):
-        raise Refusal("OFA has no --steps, --guidance or --size")
-    best_of = stage.setting("best_of", OFA_CANDIDATES if is_ofa else 1)
-    clip = stage.model("clip", options.clip or preset.clip) if best_of > 1 else None
 
-    sampling = {} if is_ofa else chosen_sampling(stage, source, size)
-    is_rounded = hardware.may_round and hardware.dtype == torch.float32 and not is_ofa
-    stage.resolved(size=size if "width" in sampling else None, precision=is_rounded)
-    batch_size = options.batch_size or preset.batch_size
-    return Renderer(source, sampling, options.seed, best_of, clip, hardware, is_rounded, batch_size)
+    def __init__(self, stage: Stage, options: Any, preset: Preset, default: str = "") -> None:
+        size = width_and_height(options.size) if options.size else None
+        self.source = stage.model("renderer", options.renderer or default or preset.renderer)
+        self.is_ofa = sources.is_ofa(self.source.name)
+        if self.is_ofa and (options.steps or options.guidance is not None or size):
+            raise Refusal("OFA has no --steps, --guidance or --size")
+        self.best_of = stage.setting("best_of", OFA_CANDIDATES if self.is_ofa else 1)
+        self.clip = stage.model("clip", options.clip or preset.clip) if self.best_of > 1 else None
+        self.sampling = {} if self.is_ofa else chosen_sampling(stage, self.source, size)
+        self.seed, self.batch_size = options.seed, options.batch_size or preset.batch_size
+        stage.resolved(size=size if "width" in self.sampling else None)
+        stage.draws = True
+
+    def on(self, hardware: Hardware) -> Renderer:
+        rounded = hardware.rounds and not self.is_ofa
+        return Renderer(
+            self.source, self.sampling, self.seed, self.best_of, self.clip, hardware, rounded, self.batch_size
+        )
 
 
 def chosen_sampling(stage: Stage, source: Source, size: tuple[int, int] | None) -> dict[str, Any]:
     """The flags, else the makers' values in presets.toml, else the pipeline's defaults."""
     known = SAMPLING.get(source.short_name.lower())
-    sampling, said = dict(known or load.own_sampling(source)), []
+    usual = known or stage.look_up(f"the sampling of {source.revision}", lambda: load.own_sampling(source))
+    sampling, said = dict(usual), []
     for key, flag in {"num_inference_steps": "steps", "guidance_scale": "guidance"}.items():
         if (value := stage.setting(flag, sampling.pop(key, None))) is not None:
             sampling[key] = value
             is_default = not known and stage.options[flag].value is None
             said.append(f"--{flag} {value:g}" + (" (its pipeline's default)" if is_default else ""))
-    if size and size != load.own_size(source):
-        if "transformer" in load.pipeline_parts(source) and (size[0] % 16 or size[1] % 16):
-            raise Refusal(f"--size {size[0]}x{size[1]}: {source.short_name} needs multiples of 16")
+    if size and stage.look_up(f"is {size} another size for {source.revision}", lambda: is_other_size(source, size)):
         sampling["width"], sampling["height"] = size
     say(f"{source.short_name} draws with {' and '.join(said) or 'settings of its own'}")
     return sampling
+
+
+def is_other_size(source: Source, size: tuple[int, int]) -> bool:
+    if "transformer" in load.pipeline_parts(source) and (size[0] % 16 or size[1] % 16):
+        raise Refusal(f"--size {size[0]}x{size[1]}: {source.short_name} needs multiples of 16")
+    return size != load.own_size(source)
 
 
 class PictureFolder(Folder):
@@ -70,10 +81,15 @@ class PictureFolder(Folder):
         return Entry(job.id, job.prompt, file, picture.seed, picture.status, picture.cut)
 
     def fill(
-        self, work: Callable[..., Iterator[list[Picture]]], jobs: list[Job], renderer: Renderer, *given: Any, run: Run
+        self,
+        work: Callable[..., Iterator[list[Picture]]],
+        jobs: list[Job],
+        chosen: ChosenRenderer,
+        *given: Any,
+        run: Run,
     ) -> None:
         """`work(batches, renderer, *given)` is as for Stage.each."""
-        stage = self.stage
+        stage, renderer = self.stage, chosen.on(self.stage.hardware)
         if not renderer.clip:
             jobs = [Job(job.id, job.prompt) for job in jobs]
             # If only the rows have changed, the last index holds good. An earlier version's folder has nothing else.

@@ -8,8 +8,8 @@ from mindseye.console import Batches, Refusal, ahead, say
 from mindseye.formats import records
 from mindseye.formats.folders import Entry
 from mindseye.formats.pictures import reduced
-from mindseye.networks.photos import THREADS, Photos
 from mindseye.stage.folder import Folder
+lazy from mindseye.networks.photos import THREADS, Photos
 
 import numpy as np
 

@@ -1,14 +1,17 @@
 """A GILL checkpoint as a script's input: what it was trained with, and refusing any other LLM or text encoder."""
 
+import functools
 from pathlib import Path
 
 from mindseye.console import Refusal
 from mindseye.formats import records
-from mindseye.models import checkpoints, load, sources
+from mindseye.formats.files import file_digest
+from mindseye.models import sources
 from mindseye.models.presets import RELEASED_GILL_LLM
-from mindseye.networks.gill import GILL
-from mindseye.networks.text_encoder import TextEncoder
 from mindseye.stage.stage import Stage
+lazy from mindseye.models import checkpoints, load
+lazy from mindseye.networks.gill import GILL
+lazy from mindseye.networks.text_encoder import TextEncoder
 
 
 class GillCheckpoint:
@@ -19,9 +22,8 @@ class GillCheckpoint:
             raise Refusal(f"{stage.out}: is the source too; choose another --out")
         self.path = path
         self.record = record = records.read_if_any(path, records.TrainedGill)
-        if not record and "ours" in checkpoints.read(path):
+        if not record and stage.look_up(f"is {file_digest(path)} ours", lambda: "ours" in checkpoints.read(path)):
             raise Refusal(f"{path}: {records.record_path(path).name} is missing; it says which models this is for")
-        self.model = GILL.read(path)
         stage.note_input(path, path, record)
         is_known = record and record.models["renderer"] != records.UNKNOWN  # not so if the targets had no record
         self.renderer = record.models["renderer"].name if record and is_known else ""
@@ -29,13 +31,19 @@ class GillCheckpoint:
         self.max_tokens = record.max_tokens if record else 2048
         self.curves = record.curves if record else None
 
-        # Vicuna is as wide as OPT, so the width alone proves nothing.
         self.llm = stage.model("llm", llm or (record.models["llm"].name if record else RELEASED_GILL_LLM))
-        width = self.model.img.shape[1]
         if record:
             sources.must_match(path, "LLM", record.models["llm"], self.llm.noted)
-        elif (config := load.config(self.llm)).model_type != "opt" or config.word_embed_proj_dim != width:
-            raise Refusal(f"{path}: GILL's released checkpoint is for an OPT {width} wide, not for {self.llm.name}")
+
+    @functools.cached_property
+    def model(self) -> GILL:
+        model = GILL.read(self.path)
+        if not self.record:  # Vicuna is as wide as OPT, so the width alone proves nothing
+            config, width = load.config(self.llm), model.img.shape[1]
+            if config.model_type != "opt" or config.word_embed_proj_dim != width:
+                made_for = f"an OPT {width} wide, not for {self.llm.name}"
+                raise Refusal(f"{self.path}: GILL's released checkpoint is for {made_for}")
+        return model
 
     def must_fit(self, renderer: str, shape: tuple[int, ...], fingerprint: str) -> None:
         """Refuse a text encoder other than the one that the mapper imitates. Without a record, only its shape tells."""

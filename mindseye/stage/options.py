@@ -35,7 +35,7 @@ Fraction = Annotated[float, Range("more than 0 and at most 1", most=1)]
 Seed = Annotated[Natural, SEED]
 
 type Speed[T] = Annotated[T, UNCOUNTED]  # changes how the result is reached, and not the result
-type Resolved[T] = Annotated[T, UNCOUNTED]  # what it resolves to counts instead: "auto" says nothing
+type Resolved[T] = Annotated[T, UNCOUNTED]  # what it resolves to counts instead
 type Memory[T] = Annotated[T, MEMORY]
 type MainMemory[T] = Annotated[T, MAIN_MEMORY]
 type Private[T] = Annotated[T, UNCOUNTED, PRIVATE]

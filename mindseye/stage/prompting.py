@@ -7,12 +7,13 @@ from typing import Any
 from mindseye.console import Refusal, say
 from mindseye.formats.files import write_lines
 from mindseye.formats.records import Pictured, Run
-from mindseye.models import load
-from mindseye.networks.llm import ChosenLLM, detect_format, is_vicuna
-from mindseye.networks.renderer import Job
-from mindseye.stage.drawing import PictureFolder, chosen_renderer
+from mindseye.models.sources import Source, is_vicuna
+from mindseye.stage.drawing import ChosenRenderer, PictureFolder
 from mindseye.stage.gill_checkpoint import GillCheckpoint
 from mindseye.stage.stage import Stage
+lazy from mindseye.models import load
+lazy from mindseye.networks.llm import ChosenLLM, Format, detect_format
+lazy from mindseye.networks.renderer import Job
 
 
 def must_agree(options: Any) -> None:
@@ -26,6 +27,16 @@ def must_agree(options: Any) -> None:
         raise Refusal("--instruction replaces --prompt; give one of them")
 
 
+def llm_format(stage: Stage, llm: Source, flag: Format) -> Format:
+    """The same for a flag that spells out what auto would choose."""
+    if is_vicuna(llm):
+        return "vicuna" if flag == "auto" else flag  # a name decides this, and names do not count
+    if flag == "auto":
+        return flag
+    usual = stage.look_up(f"the format of {llm.revision}", lambda: detect_format(llm, load.tokenizer(llm)))
+    return "auto" if flag == usual else flag
+
+
 class Request:
     """Only the models that the method needs are found, all at once, so a wrong name is refused before hours of work."""
 
@@ -37,21 +48,24 @@ class Request:
         self.unprompted = [row for row in self.rows if row.id not in self.given]
         self.gill = gill = GillCheckpoint(stage, options.gill, options.llm) if options.gill else None
         preset = stage.preset(options.models)
-        hardware = stage.hardware(options.device, options.precision)
+        stage.runs_on(options.device, options.precision)
         if options.draw:
-            self.renderer = chosen_renderer(stage, options, preset, hardware, default=gill.renderer if gill else "")
+            self.renderer = ChosenRenderer(stage, options, preset, default=gill.renderer if gill else "")
         if self.unprompted and options.method in ("zero-shot", "scene", "gill"):
-            source, format = gill.llm if gill else stage.model("llm", options.llm or preset.llm), options.llm_format
-            if format == "auto" or format == detect_format(source, load.tokenizer(source)):
-                format = "vicuna" if is_vicuna(source) else "auto"  # a name decides this, and names do not count
-            stage.resolved(llm_format=format)
-            max_tokens = stage.setting("max_tokens", gill.max_tokens if gill else 2048)
-            self.llm = ChosenLLM(source, format, hardware, max_tokens, options.batch_size or preset.batch_size)
+            source = gill.llm if gill else stage.model("llm", options.llm or preset.llm)
+            self.format = llm_format(stage, source, options.llm_format)
+            stage.resolved(llm_format=self.format)
+            self.max_tokens = stage.setting("max_tokens", gill.max_tokens if gill else 2048)
+            self.batch_size = options.batch_size or preset.batch_size
         if self.unprompted and options.method == "scene":
             self.sbert = stage.model("sbert", options.sbert or preset.sbert)
 
     def up_to_date(self) -> bool:
         return self.folder.up_to_date(", 0 drawn now")
+
+    @property
+    def llm(self) -> ChosenLLM:
+        return ChosenLLM(self.stage.sources["llm"], self.format, self.stage.hardware, self.max_tokens, self.batch_size)
 
     @property
     def name(self) -> str:

@@ -18,9 +18,9 @@ from mindseye.formats.folders import named_by_id, read_index
 from mindseye.formats.pictures import why_unreadable
 from mindseye.formats.rows import Row, shuffled_order
 from mindseye.formats.scores import ScoredRun, Scores, write_scores
-from mindseye.models import load
-from mindseye.networks.scorers import Scorer, usual_layer
 from mindseye.stage.stage import Stage
+lazy from mindseye.models import load
+lazy from mindseye.networks.scorers import Scorer, usual_layer
 
 import msgspec
 
@@ -66,7 +66,6 @@ class Pairs:
         self.names: list[str] = []  # of the scores that are wanted
         self.left_out: dict[str, str] = {}
         self.columns: dict[str, Sequence[Any]] = {}
-        self.scorers: dict[str, Scorer] = {}
 
     def keep(self, ids: list[str], why_not: dict[str, str]) -> None:
         """`ids` have an output. Of those, the ones in `why_not` are left out all the same."""
@@ -91,16 +90,21 @@ class Pairs:
     def find_scorers(self) -> None:
         """Only those that the wanted scores need."""
         stage, options = self.stage, self.options
-        preset, hardware = stage.preset(options.models), stage.hardware(options.device)
+        preset = stage.preset(options.models)
+        stage.runs_on(options.device)
         for role, default in {role: one for name in self.names for role, one in MODELS.get(name, {}).items()}.items():
-            source = stage.model(role, getattr(options, role) or getattr(preset, default))
-            self.scorers[role] = Scorer(source, hardware.device, options.batch_size)
-        if options.bertscore_layer and "bertscore" in self.scorers:
-            is_usual = options.bertscore_layer == usual_layer(self.scorers["bertscore"].source)
-            stage.resolved(bertscore_layer=None if is_usual else options.bertscore_layer)
+            stage.model(role, getattr(options, role) or getattr(preset, default))
+        if options.bertscore_layer and (encoder := stage.sources.get("bertscore")):
+            usual = stage.look_up(f"the usual layer of {encoder.revision}", lambda: usual_layer(encoder))
+            stage.resolved(bertscore_layer=None if options.bertscore_layer == usual else options.bertscore_layer)
         stage.resolved(only=self.names, also=None)
         run = self.run()
         stage.note("the run's name", [run.name, run.seed], but_seeds="any")
+
+    @property
+    def scorers(self) -> dict[str, Scorer]:
+        device, batch_size = self.stage.hardware.device, self.options.batch_size
+        return {role: Scorer(source, device, batch_size) for role, source in self.stage.sources.items()}
 
     def up_to_date(self) -> bool:
         if not (done := self.stage.up_to_date()):

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from mindseye.console import listed, processes, rank, say, wait_for_everyone
 from mindseye.formats import records
@@ -25,11 +25,10 @@ from mindseye.models.sources import Source
 from mindseye.stage import code, earlier
 from mindseye.stage.cache import WAY_OUT, Cache, plain
 from mindseye.stage.options import SEED, check_ranges, declared
+lazy from mindseye.models.hardware import CPU, Hardware, choose
 
-if TYPE_CHECKING:
-    from mindseye.models.hardware import Hardware
-
-Main = Callable[[Any, "Stage"], None]
+type Main = Callable[[Any, Stage], None]
+BY_MACHINE = ("the precision", "--precision")  # the notes that only PyTorch can fill in
 
 
 def staged(writes: Literal["file", "folder"]) -> Callable[[Main], Callable[[Any], None]]:
@@ -49,8 +48,8 @@ def staged(writes: Literal["file", "folder"]) -> Callable[[Main], Callable[[Any]
 
 class Stage:
     def __init__(self, options: object, main: Callable[..., None], out: Path, folder: bool) -> None:
-        script = Path(inspect.getfile(main))
-        self.name, self.code = script.stem, code.imported_by(script)
+        self.script = Path(inspect.getfile(main))
+        self.name, self.code = self.script.stem, code.imported_by(self.script)
         self.out, self.folder = out, folder
         self.options = {option.name: option for option in declared(options)}
         self.keep: bool = getattr(options, "keep", False)
@@ -63,6 +62,10 @@ class Stage:
         self.row_ids: list[str] = []
         self.text_digests: list[str] = []
         self.explained = False
+        self.device: str | None = None  # if it runs a model
+        self.precision: Literal["auto", "float32"] = "float32"
+        self.draws = False  # a renderer's weights may be rounded, and that counts too
+        self.looked_up: dict[str, Any] = {}
         # What decides the output, each under the name that a person knows it by. `but_seeds` is the same with the
         # seeds left out, this stage's and the earlier ones', so that report.py can tell repeats of one experiment.
         self.decided_by: dict[str, str] = {}
@@ -176,18 +179,47 @@ class Stage:
         self.note(f"--{role}", self.sources[role].revision)
         return self.sources[role]
 
-    def hardware(self, device: str, precision: Literal["auto", "float32"] = "float32") -> Hardware:
-        from mindseye.models import hardware  # it imports PyTorch, which prepare.py and report.py do without
+    def look_up[T](self, question: str, answer: Callable[[], T]) -> T:
+        """For what only a library can tell. The record keeps the answer, so that an unchanged run imports none.
 
-        chosen = hardware.choose(device, precision)
-        in_float32 = PRESETS[self.model_set or self.inputs_preset].float32
+        The question must name the model's revision, and the answer be a plain value.
+        """
+        known = self.finished.looked_up if self.finished and not self.edited() else {}
+        self.looked_up[question] = known[question] if question in known else answer()
+        return self.looked_up[question]
+
+    # ---- The hardware. Choosing it imports PyTorch, so that waits until there is work to do.
+
+    def runs_on(self, device: str, precision: Literal["auto", "float32"] = "float32") -> None:
+        """Once `up_to_date` has said no, `hardware` is what these flags give."""
+        self.device, self.precision = device, precision
+        if processes() > 1:
+            choose(device, precision)  # joins the other processes
+
+    def asked_for(self, precision: str) -> str:
+        is_fixed = precision == "auto" and PRESETS[self.model_set or self.inputs_preset].float32
+        return "the preset's float32" if is_fixed else precision
+
+    def asks_as(self, record: Record) -> bool:
+        """Was that output asked for in the same precision? Up to version 0.3.0, only its options tell."""
+        before = record.precision or self.asked_for(record.options.get("precision", "float32"))
+        return before == self.asked_for(self.precision)
+
+    def choose_hardware(self) -> None:
+        if not self.device or hasattr(self, "hardware"):
+            return
+        chosen = choose(self.device, self.precision)
+        in_float32 = self.asked_for(self.precision) != "auto"
         if (last := self.finished) and (self.keep or last.kept) and last.options.get("precision", "auto") == "auto":
             in_float32 = earlier.chose_float32(last)
-        if in_float32:
-            chosen = replace(chosen, dtype=hardware.CPU.dtype)
-        self.note("the precision", str(chosen.dtype))
-        say(f"{self.name}: on {chosen}" + (f", in {processes()} processes" if processes() > 1 else ""))
-        return chosen
+        self.hardware: Hardware = replace(chosen, dtype=CPU.dtype) if in_float32 else chosen
+        self.note("the precision", str(self.hardware.dtype))
+        if self.draws:
+            self.resolved(precision=self.hardware.rounds)
+        say(f"{self.name}: on {self.hardware}" + (f", in {processes()} processes" if processes() > 1 else ""))
+
+        self.code = code.import_all(self.script)
+        self.cache.code = self.shared.code = digest(self.code)
 
     # ---- What is done already
 
@@ -210,12 +242,20 @@ class Stage:
 
     def up_to_date(self, remark: str = "", also: Callable[[], bool] = lambda: True) -> bool:
         last = self.finished
+        if last and "the precision" in last.decided_by and self.asks_as(last):
+            # `auto` accepts what it gave this output, on whatever machine. So PyTorch need not look at this one.
+            notes = {what: last.decided_by[what] for what in BY_MACHINE if what in last.decided_by}
+            self.decided_by, self.but_seeds = notes | self.decided_by, notes | self.but_seeds
+        elif last:
+            self.choose_hardware()
         done = last and not self.edited() and not self.changed() and records.intact(self.out, last) and also()
         wait_for_everyone()  # all decide before any writes
+        if not done:
+            self.choose_hardware()  # for new work this machine's precision counts, so that no output mixes two
         if last and done and rank() == 0:
             now, kept = self.filled(Record()), self.is_kept
             moved = {role: replace(last.models[role], name=model.name) for role, model in now.models.items()}
-            same = {key: getattr(now, key) for key in ("decided_by", "code", "experiment")}
+            same = {key: getattr(now, key) for key in ("decided_by", "code", "experiment", "precision", "looked_up")}
             model_set = now.model_set or last.model_set
             records.amend(self.out, **same, kept=kept, models=last.models | moved, model_set=model_set)
             say(f"{self.out} is up to date{remark}" + (" (kept from other code)" if kept else ""))
@@ -246,6 +286,8 @@ class Stage:
             decided_by=self.decided_by,
             code=self.code,
             digest=digest(self.decided_by, self.code),
+            precision=self.asked_for(self.precision),
+            looked_up=self.looked_up,
             kept=self.cache.used_kept or self.shared.used_kept,
             experiment=self.experiment,
             ids=self.row_ids,

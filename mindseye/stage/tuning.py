@@ -10,12 +10,11 @@ from mindseye.formats.rows import Row
 from mindseye.models.presets import Preset, table
 from mindseye.models.schedules import Schedule
 from mindseye.models.sources import must_match
-from mindseye.networks.inlg import Writer
 from mindseye.networks.tasks import TASKS, Task
-from mindseye.networks.validation import must_be_alike
 from mindseye.stage.stage import Stage
-from mindseye.stage.steps import Steps
-from mindseye.stage.writing import must_fit, with_source
+from mindseye.stage.writing import must_be_alike, must_fit, with_source
+lazy from mindseye.networks.inlg import Writer
+lazy from mindseye.stage.steps import Steps
 
 
 def recipe(stage: Stage, options: Any, preset: Preset) -> tuple[Task, Schedule]:
@@ -59,10 +58,10 @@ class Tuning:
         if features and pretrained:  # a mapper speaks from one CLIP to one LM
             must_match(options.mapper, "LM", pretrained.models["lm"], self.lm.noted)
             must_match(options.mapper, "CLIP", pretrained.models["clip"], features.record.models["clip"])
-            must_fit(features, options.mapper)
+            must_fit(stage, features, options.mapper)
         elif features:
             stage.resolved(mapper_layers=self.mapper_layers, mapper_activation=self.mapper_activation)
-        self.hardware = stage.hardware(options.device, options.precision)
+        stage.runs_on(options.device, options.precision)
 
     @property
     def name(self) -> str:

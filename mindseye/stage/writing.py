@@ -5,16 +5,21 @@ from pathlib import Path
 
 from mindseye.console import Refusal
 from mindseye.formats.arrays import Features
-from mindseye.formats.files import relative
+from mindseye.formats.files import file_digest, relative
 from mindseye.formats.records import RETRIEVED, Finetuned, Generated, Run, content
 from mindseye.formats.rows import Row
-from mindseye.models import checkpoints
 from mindseye.models.sources import Source, must_match
 from mindseye.stage.stage import Stage
+lazy from mindseye.models import checkpoints
 
 
-def must_fit(features: Features, visual: Path) -> None:
-    if sizes := checkpoints.read(visual).get("sizes"):
+def must_be_alike(val: Features, training: Features) -> None:
+    must_match(val.path, "CLIP", val.record.models["clip"], training.record.models["clip"])
+    val.must_be((training.width,), f"those of {training.path} are")
+
+
+def must_fit(stage: Stage, features: Features, visual: Path) -> None:
+    if sizes := stage.look_up(f"the sizes in {file_digest(visual)}", lambda: checkpoints.read(visual).get("sizes")):
         features.must_be((sizes["clip_width"],), f"{visual} takes")
 
 
@@ -27,7 +32,7 @@ def features_for(
         return None
     features = stage.features(path, rows, rows_path)
     must_match(path, "CLIP", features.record.models["clip"], trained.models["clip"])
-    must_fit(features, model / "visual.pt")
+    must_fit(stage, features, model / "visual.pt")
     folder = features.record.folder and relative(path.parent / features.record.folder, stage.out.parent)
     stage.note("where the pictures lie", [folder, features.record.folder_digest], but_seeds="any")
     return features
