@@ -19,19 +19,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mindseye.console import Batches, ahead, in_bytes, say
-from mindseye.formats.pictures import Unreadable, open_picture
 from mindseye.formats.records import Encoded
 from mindseye.models.sources import Source
 from mindseye.stage import cli
 from mindseye.stage.array import ArrayFile, copy_vectors, pictures_of, seen_already
 from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Natural, Precision, PresetName, Speed
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.formats.pictures import Unreadable, open_picture
 lazy from mindseye.models.hardware import Hardware
 lazy from mindseye.networks.clip import Clip
 lazy from mindseye.networks.text_encoder import TextEncoder
 
-import numpy as np
 from tyro.conf import Positional
+lazy import numpy as np
 lazy import torch
 lazy from torch import Tensor
 

@@ -33,8 +33,8 @@ lazy from mindseye.models.hardware import Hardware, sent
 lazy from mindseye.networks.decoder import Decoder, load_writer, safe_for
 lazy from mindseye.networks.inlg import Writer
 
-import numpy as np
 from tyro.conf import Positional
+lazy import numpy as np
 lazy import torch
 lazy from torch import Tensor
 

@@ -24,12 +24,12 @@ from math import prod
 from pathlib import Path
 
 from mindseye.console import Batches
-from mindseye.formats.arrays import stacked
-from mindseye.formats.pictures import open_picture
 from mindseye.stage import cli
 from mindseye.stage.options import BatchSize, Count, Device, Keep, ModelName, PresetName
 from mindseye.stage.scoring import Pairs, PicturePairs, Score, TextPairs, mean
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.formats.arrays import stacked
+lazy from mindseye.formats.pictures import open_picture
 lazy from mindseye.models.hardware import Hardware, release
 lazy from mindseye.networks import corpus_scores
 lazy from mindseye.networks.clip import Clip

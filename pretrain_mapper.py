@@ -21,7 +21,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mindseye.console import say
-from mindseye.formats.arrays import Features
 from mindseye.formats.records import Pretrained
 from mindseye.formats.rows import Row
 from mindseye.models.presets import table
@@ -45,6 +44,7 @@ from mindseye.stage.options import (
 )  # fmt: skip
 from mindseye.stage.stage import Stage, staged
 from mindseye.stage.writing import must_be_alike
+lazy from mindseye.formats.arrays import Features
 lazy from mindseye.models import load
 lazy from mindseye.models.hardware import Hardware, sent
 lazy from mindseye.models.quick_training import cross_entropy, quicken
@@ -54,8 +54,8 @@ lazy from mindseye.networks.packing import PackingWriter, captions_together
 lazy from mindseye.networks.validation import val_losses
 lazy from mindseye.stage.steps import Steps
 
-import numpy as np
 from tyro.conf import Positional
+lazy import numpy as np
 lazy import torch
 lazy import torch.nn.functional as F
 lazy from torch import Tensor

@@ -31,8 +31,8 @@ from mindseye.stage import cli
 from mindseye.stage.options import Natural
 from mindseye.stage.stage import Stage, staged
 
-import numpy as np
 from tyro.conf import Positional
+lazy import numpy as np
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,21 @@ DRAWS = 1000
 CONTROLS = ("text only", "shuffled pictures", "prefix only")
 
 
+@functools.cache  # every method gets the same draws
+def times_drawn(rows: int) -> np.ndarray:
+    """(1 + DRAWS, rows): first each row once, and then how often each draw took it."""
+    rng, times = np.random.default_rng(0), np.ones((1 + DRAWS, rows), np.uint8)
+    for draw in times[1:]:
+        draw[:] = np.bincount(rng.integers(rows, size=rows), minlength=rows)
+    return times
+
+
 def bootstrap(values: np.ndarray) -> np.ndarray:
     """(rows, columns) -> (1 + DRAWS, columns): the means of the rows as they are, and then of each draw."""
-    rng, n = np.random.default_rng(0), len(values)  # one seed, so that every method gets the same draws
-    present = ~np.isnan(values)  # a text may be too short for a score
-    values, counted = np.where(present, values, 0), present.astype(float)
-    means = []
-    for draw in range(1 + DRAWS):
-        times_drawn = np.bincount(rng.integers(n, size=n), minlength=n) if draw else np.ones(n)
-        means.append(times_drawn @ values / np.where(times_drawn @ counted, times_drawn @ counted, np.nan))
-    return np.array(means)
+    times, present = times_drawn(len(values)), ~np.isnan(values)  # a text may be too short for a score
+    totals = np.einsum("dr,rc->dc", times, np.where(present, values, 0))
+    counts = np.einsum("dr,rc->dc", times, present, dtype=float)
+    return totals / np.where(counts, counts, np.nan)
 
 
 def bleu(counts: np.ndarray) -> np.ndarray:

@@ -21,17 +21,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mindseye.console import Batches
-from mindseye.formats.arrays import stacked
 from mindseye.stage import cli
 from mindseye.stage.found import FoundFolder, run_name
 from mindseye.stage.library import Library, in_folder
 from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Precision, PresetName
 from mindseye.stage.stage import Stage, staged
+lazy from mindseye.formats.arrays import stacked
 lazy from mindseye.networks.clip import Clip, pooled
 lazy from mindseye.networks.photos import Eye
 
-import numpy as np
 from tyro.conf import Positional
+lazy import numpy as np
 lazy from scipy.optimize import linear_sum_assignment
 
 

@@ -1,13 +1,16 @@
 """Talking to the user: one line when a command cannot go on, and one voice when several processes run."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import batched, pairwise
 
+from tqdm import tqdm
 lazy from accelerate.utils import gather_object
-lazy from tqdm import tqdm
+
+tqdm.set_lock(threading.RLock())  # its own lock would start a helper process
 
 type Batches[T] = list[list[T]]
 

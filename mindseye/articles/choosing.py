@@ -8,7 +8,7 @@ from mindseye.articles.article import Passage
 lazy from mindseye.models import hardware
 lazy from mindseye.networks.encoders import SentenceEncoder
 
-import numpy as np
+lazy import numpy as np
 
 SHORTLIST = 8  # passages of each stretch that the sentence encoder reads
 # Model-written. The way from the second list to the first, in the space of meanings, leads to things that can be seen.

@@ -14,7 +14,7 @@ from mindseye.formats.files import digest, whole
 from mindseye.formats.pictures import Unreadable, open_picture
 from mindseye.formats.store import Store
 
-import requests
+lazy import requests
 
 WIKIPEDIA = "https://en.wikipedia.org/w/api.php"
 WIKIDATA = "https://www.wikidata.org/w/api.php"

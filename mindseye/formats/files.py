@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -28,22 +28,31 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
+def remembered[T](key: str, work: Callable[[], T]) -> T:
+    """What `work` gives, from a note in the cache if there is one. A note that is lost or cut short costs only time."""
+    note = cache_folder() / "notes" / key[:2] / key
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_bytes())
+    found = work()
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps(found))
+    return found
+
+
 def file_digest(path: Path) -> str:
     """Of the content. Arrays, models and photographs run to gigabytes, so it is remembered until the file changes."""
-    stat, note = path.stat(), None
+
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    stat = path.stat()
     if stat.st_size > WORTH_REMEMBERING and time.time_ns() - max(stat.st_mtime_ns, stat.st_ctime_ns) > SETTLED:
         # Not the path, so a renamed folder costs nothing. No program can set st_ctime back.
         identity = digest(stat.st_dev, stat.st_ino, path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        note = cache_folder() / "digests" / identity[:2] / identity
-        if note.is_file() and len(known := note.read_text()) == 16:
-            return known
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    if note:
-        with suppress(OSError):  # a note that cannot be written costs only time
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(found)
-    return found
+        return remembered(identity, read)
+    return read()
 
 
 def hidden(path: Path, suffix: str) -> Path:

@@ -12,11 +12,11 @@ from typing import Any
 from mindseye.console import Refusal
 from mindseye.formats import records
 from mindseye.formats.files import write_lines, write_text
-from mindseye.formats.pictures import SUFFIXES, is_whole
 from mindseye.formats.rows import read_objects
+lazy from mindseye.formats.pictures import SUFFIXES, is_whole
 
 import msgspec
-import numpy as np
+lazy import numpy as np
 
 NAN, BLANKED, BLACK = "NaN in the picture", "blanked by the safety checker", "all black"
 VECTORS = "vectors.npy"  # from retrieve.py: what CLIP saw in each row's photograph

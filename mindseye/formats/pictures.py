@@ -9,9 +9,9 @@ from pathlib import Path
 
 from mindseye.console import Refusal, out_of_memory
 
-import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+lazy import numpy as np
 
 MAX_PIXELS = 150_000_000
 FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "TIFF", "BMP", "AVIF", "HEIF"]  # not EPS, which Pillow hands to Ghostscript

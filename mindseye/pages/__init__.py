@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from mindseye.formats.folders import Entry
-from mindseye.formats.pictures import Unreadable, reduced
+lazy from mindseye.formats.pictures import Unreadable, reduced
 
-import jinja2
-from PIL import Image
+lazy import jinja2
+lazy from PIL import Image
 
 
 @functools.cache

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
+lazy import numpy as np
+lazy from PIL import Image
 
 FOLDER = Path(__file__).parent
 SIZE = 64  # pixels a side

@@ -11,7 +11,7 @@ from mindseye import pocket
 from mindseye.formats.rows import Row
 from mindseye.pocket import Subject
 
-from PIL import Image
+lazy from PIL import Image
 
 VERBS = {"see": "sees", "find": "finds", "draw": "draws", "like": "likes", "study": "studies", "describe": "describes"}
 PEOPLE = ("teacher", "child", "painter", "visitor")

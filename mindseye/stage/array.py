@@ -9,16 +9,16 @@ from typing import Any
 
 from mindseye.console import Refusal, rank, say
 from mindseye.formats import records
-from mindseye.formats.arrays import mapped, write_line
 from mindseye.formats.files import digest, file_digest, relative, require_room
 from mindseye.formats.folders import VECTORS
 from mindseye.formats.records import Encoded
 from mindseye.models.sources import Source
 from mindseye.stage.cache import name_of, plain
 from mindseye.stage.stage import Stage
+lazy from mindseye.formats.arrays import mapped, write_line
 lazy from mindseye.models.hardware import Hardware
 
-import numpy as np
+lazy import numpy as np
 
 
 class ArrayFile:

@@ -3,17 +3,19 @@
 import ast
 import functools
 import importlib
+import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import mindseye
-from mindseye.formats.files import digest
+from mindseye.formats.files import digest, file_digest, remembered
 
 PACKAGE = Path(mindseye.__file__).resolve().parent
+PARSER = digest(sys.version, file_digest(Path(__file__)))  # all that decides what `parse` gives, but for the source
 
 
-@functools.cache
 def parse(source: bytes) -> tuple[str, list[str]]:
     """A digest that ignores comments, docstrings and layout; and the dotted names imported, in functions too."""
     tree, imported = ast.parse(source), []
@@ -28,31 +30,31 @@ def parse(source: bytes) -> tuple[str, list[str]]:
     return digest(ast.unparse(tree)), imported
 
 
-def files_named(dotted: str, importer: Path, script: Path) -> Iterator[Path]:
+def files_named(dotted: str, importer: Path, script: Path) -> Iterator[str]:
     """What importing it runs: each package on the way, and the module. An installed library is none of ours."""
     parts = dotted.lstrip(".").split(".")
     if dots := len(dotted) - len(dotted.lstrip(".")):
         folder = importer.parents[dots - 1]
     else:
         folder = PACKAGE.parent if parts[0] == PACKAGE.name else script.parent
+    start = str(folder)  # strings, since there are thousands to try
     for part in parts:
-        yield from filter(Path.is_file, [folder / f"{part}.py", folder / part / "__init__.py"])
-        folder /= part
+        start += f"/{part}"
+        yield from filter(os.path.isfile, [f"{start}.py", f"{start}/__init__.py"])
 
 
 def imported_by(script: Path) -> dict[str, str]:
     """Each file's digest, by its name."""
     found: dict[str, str] = {}
-    waiting = [script := script.resolve()]
-    while waiting:
-        file = waiting.pop()
+    waiting = [str(script := script.resolve())]
+    for file in map(Path, waiting):  # the list grows as it is read
         is_package = file != script and file.is_relative_to(PACKAGE)
         name = file.relative_to(PACKAGE.parent if is_package else script.parent, walk_up=True).as_posix()
-        if name not in found:
-            found[name], imported = parse(file.read_bytes())
-            if mindseye.IMPORTED_AT < (saved := file.stat().st_mtime_ns) <= time.time_ns():
-                found[name] += f", saved at {saved}"  # Python may have read it before that
-            waiting += [path for dotted in imported for path in files_named(dotted, file, script)]
+        source = file.read_bytes()  # parsing them all would take as long as the rest of an unchanged run
+        found[name], imported = remembered(digest(PARSER, source), functools.partial(parse, source))
+        if mindseye.IMPORTED_AT < (saved := file.stat().st_mtime_ns) <= time.time_ns():
+            found[name] += f", saved at {saved}"  # Python may have read it before that
+        waiting += {path for dotted in imported for path in files_named(dotted, file, script)} - set(waiting)
     return dict(sorted(found.items()))
 
 

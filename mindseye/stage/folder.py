@@ -9,11 +9,11 @@ from mindseye.console import rank
 from mindseye.formats import records, store
 from mindseye.formats.files import whole
 from mindseye.formats.folders import BLACK, NAN, REPLACED, Entry, bring_back, index_if_any, set_aside, write_index
-from mindseye.formats.pictures import is_whole
 from mindseye.pages import contact_sheet
 from mindseye.stage.stage import Stage
+lazy from mindseye.formats.pictures import is_whole
 
-import numpy as np
+lazy import numpy as np
 
 
 class Folder(ABC):

@@ -7,11 +7,11 @@ from pathlib import Path
 from mindseye.console import Batches, Refusal, ahead, say
 from mindseye.formats import records
 from mindseye.formats.folders import Entry
-from mindseye.formats.pictures import reduced
 from mindseye.stage.folder import Folder
+lazy from mindseye.formats.pictures import reduced
 lazy from mindseye.networks.photos import THREADS, Photos
 
-import numpy as np
+lazy import numpy as np
 
 LONGEST = 768  # pixels: more than any scorer looks at
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mindseye.console import Refusal, say
-from mindseye.formats.arrays import stacked
 from mindseye.formats.files import cache_folder, digest, file_digest
 from mindseye.formats.folders import Photo, picture_files
 from mindseye.stage.cache import WAY_OUT, Cache
 from mindseye.stage.code import imported_by
+lazy from mindseye.formats.arrays import stacked
 lazy from mindseye.networks import photos
 lazy from mindseye.networks.photos import Eye, Photos, Seen, photographs
 
-import numpy as np
+lazy import numpy as np
 
 
 def in_folder(folder: Path, but: Sequence[Path] = ()) -> list[Photo]:

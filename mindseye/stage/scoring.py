@@ -15,10 +15,10 @@ from mindseye.console import Refusal, say
 from mindseye.formats import records
 from mindseye.formats.files import digest, file_digest, relative
 from mindseye.formats.folders import named_by_id, read_index
-from mindseye.formats.pictures import why_unreadable
 from mindseye.formats.rows import Row, shuffled_order
 from mindseye.formats.scores import ScoredRun, Scores, write_scores
 from mindseye.stage.stage import Stage
+lazy from mindseye.formats.pictures import why_unreadable
 lazy from mindseye.models import load
 lazy from mindseye.networks.scorers import Scorer, usual_layer
 

@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 from mindseye.console import listed, processes, rank, say, wait_for_everyone
 from mindseye.formats import records
-from mindseye.formats.arrays import Features, read_features
 from mindseye.formats.files import digest, hidden, locked
 from mindseye.formats.folders import Entry, read_folder
 from mindseye.formats.records import Record
@@ -25,6 +24,7 @@ from mindseye.models.sources import Source
 from mindseye.stage import code, earlier
 from mindseye.stage.cache import WAY_OUT, Cache, plain
 from mindseye.stage.options import SEED, check_ranges, declared
+lazy from mindseye.formats.arrays import Features, read_features
 lazy from mindseye.models.hardware import CPU, Hardware, choose
 
 type Main = Callable[[Any, Stage], None]

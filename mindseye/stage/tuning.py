@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from mindseye.console import Refusal, say
-from mindseye.formats.arrays import Features
 from mindseye.formats.records import Finetuned, Pretrained, Run
 from mindseye.formats.rows import Row
 from mindseye.models.presets import Preset, table
@@ -13,6 +12,7 @@ from mindseye.models.sources import must_match
 from mindseye.networks.tasks import TASKS, Task
 from mindseye.stage.stage import Stage
 from mindseye.stage.writing import must_be_alike, must_fit, with_source
+lazy from mindseye.formats.arrays import Features
 lazy from mindseye.networks.inlg import Writer
 lazy from mindseye.stage.steps import Steps
 

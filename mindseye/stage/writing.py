@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from mindseye.console import Refusal
-from mindseye.formats.arrays import Features
 from mindseye.formats.files import file_digest, relative
 from mindseye.formats.records import RETRIEVED, Finetuned, Generated, Run, content
 from mindseye.formats.rows import Row
 from mindseye.models.sources import Source, must_match
 from mindseye.stage.stage import Stage
+lazy from mindseye.formats.arrays import Features
 lazy from mindseye.models import checkpoints
 
 
