@@ -208,5 +208,5 @@ def test_the_demos_photographs_land_at_their_paragraphs_and_are_described():
     if not Path("museum.pictures").exists():
         pytest.skip("the captioning model cannot be had")
     alts = {row["prompt"]: row["alt"] for row in lines("museum.pictures/index.jsonl")}
-    assert list(alts) == ["chelsea.png", "rocket.jpg", "hubble_deep_field.jpg", "coins.png", "coffee.png"]
-    assert "cat" in alts["chelsea.png"] and "coins" in alts["coins.png"].lower()
+    assert list(alts) == ["cat.jpg", "rocket.jpg", "galaxies.jpg", "retina.jpg", "coffee.jpg"]
+    assert "cat" in alts["cat.jpg"] and "coffee" in alts["coffee.jpg"]

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -42,6 +43,7 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
     run_release(commit, commands.values())
     shutil.copytree(".", "../as-released", ignore=shutil.ignore_patterns("release"))
     before = {path: content for path, content in contents(".").items() if path.suffix != ".json"}
+    renamed = [before.pop(path) for path in list(before) if re.search(r"\.(work|seen)/", str(path))]  # by --keep
 
     run(commands["texts.jsonl"].replace("--out texts", "--precision float32 --out again"))
     run(commands["gill"].replace("--out gill", "--out again"))
@@ -51,7 +53,7 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
             capsys.readouterr()
             run(f"{command} {flag}")
             assert "(kept from other code)" in capsys.readouterr().out, command
-    assert before.items() <= contents(".").items()
+    assert before.items() <= contents(".").items() and set(renamed) <= set(contents(".").values())
     run("report scores.json likeness.json --out r.html")
     assert Path("r.html").read_text().count("data:image/jpeg") >= 4
 
@@ -77,7 +79,8 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
         ("model", "", "the content of the features input"),
     ]:
         run(f"{commands[name]} {change} --keep")
-        assert f"{name}: working again, since {why} changed" in capsys.readouterr().out
+        named_too = ", the run's name" if (commit, why) == ("0f2d2c3", "--name") else ""
+        assert f"{name}: working again, since {why}{named_too} changed" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -58,6 +58,17 @@ def test_a_copy_keeps_its_pictures_and_brings_them_into_the_article(commit, flag
     assert all(path.read_bytes() == content for path, content in pictures.items() if path.suffix == ".png")
 
 
+def test_the_last_releases_articles_stay_as_they_are(flags, monkeypatch):
+    shutil.copy(ROOT / "examples/island.md", "a.md"), shutil.copy(ROOT / "examples/island.md", "b.md")
+    commands = [f"illustrate a.md {flags} --pictures 2", f"illustrate b.md {flags} --pictures 2 --in-place"]
+    run_release("0f2d2c3", commands)
+    before = contents(".")
+    monkeypatch.setattr(drawn, "wit_images", None)
+    for command in commands:
+        run(command)
+    assert contents(".") == before and len(re.findall(LINE, Path("b.md").read_text())) == 2
+
+
 def test_articles_in_a_site(flags, model, capsys):
     shutil.copytree(HARD / "sites/hugo", "site")
     Path("photos").mkdir()

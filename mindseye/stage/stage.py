@@ -214,8 +214,7 @@ class Stage:
             in_float32 = earlier.chose_float32(last)
         self.hardware: Hardware = replace(chosen, dtype=CPU.dtype) if in_float32 else chosen
         self.note("the precision", str(self.hardware.dtype))
-        if self.draws:
-            self.resolved(precision=self.hardware.rounds)
+        self.resolved(precision=self.hardware.rounds if self.draws else None)
         say(f"{self.name}: on {self.hardware}" + (f", in {processes()} processes" if processes() > 1 else ""))
 
         self.code = code.import_all(self.script)
@@ -242,7 +241,7 @@ class Stage:
 
     def up_to_date(self, remark: str = "", also: Callable[[], bool] = lambda: True) -> bool:
         last = self.finished
-        if last and "the precision" in last.decided_by and self.asks_as(last):
+        if last and last.code and self.asks_as(last):  # a record from before 0.3.0 names no code, and lacks these notes
             # `auto` accepts what it gave this output, on whatever machine. So PyTorch need not look at this one.
             notes = {what: last.decided_by[what] for what in BY_MACHINE if what in last.decided_by}
             self.decided_by, self.but_seeds = notes | self.decided_by, notes | self.but_seeds
