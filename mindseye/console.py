@@ -1,18 +1,19 @@
 """Talking to the user: one line when a command cannot go on, and one voice when several processes run."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import batched, pairwise
+from typing import Any
 
-from tqdm import tqdm
 lazy from accelerate.utils import gather_object
-
-tqdm.set_lock(threading.RLock())  # its own lock would start a helper process
+lazy from tqdm import tqdm
 
 type Batches[T] = list[list[T]]
+BARS = threading.RLock()
 
 
 class Refusal(Exception):
@@ -46,7 +47,7 @@ def wait_for_everyone() -> None:
 
 def say(line: str) -> None:
     if rank() == 0:
-        with tqdm.external_write_mode():
+        with tqdm.external_write_mode(nolock=True) if "tqdm" in sys.modules else nullcontext():  # above any bar
             print(line, flush=True)
 
 
@@ -67,9 +68,14 @@ def ahead[T, R](function: Callable[[T], R], groups: Batches[T], threads: int | N
             yield list(results)
 
 
+def progress_bar(*arguments: Any, **settings: Any) -> tqdm:
+    """It shows only when there is a terminal."""
+    tqdm.set_lock(BARS)  # tqdm's own lock would start a helper process
+    return tqdm(*arguments, **settings, leave=False, disable=True if rank() else None)
+
+
 def progress[B: Sized](groups: Sequence[B], doing: str) -> Iterator[B]:
-    """Each group in turn, under a progress bar when there is a terminal to show it."""
-    with tqdm(total=sum(map(len, groups)), desc=doing, leave=False, disable=True if rank() else None) as bar:
+    with progress_bar(total=sum(map(len, groups)), desc=doing) as bar:
         for group in groups:
             yield group
             bar.update(len(group))

@@ -22,6 +22,7 @@ TASK=${1:?usage: recipes/inlg.sh activitynet|rocstories|commongen|custom}
 ROOT=$(CDPATH="" cd "$(dirname "$0")/.." && pwd)
 MODELS=${MODELS:-pocket} SEEDS=${SEEDS:-41} OUT=${OUT:-out/$TASK} RUNS=${RUNS:-text prefix contrastive shuffled}
 [ -x "$ROOT/.venv/bin/python" ] && PATH=$ROOT/.venv/bin:$PATH
+export MINDSEYE_RUN="$$ $(date)" # so that the hub is asked about each model once
 [ "${KEEP:-}" = 0 ] && KEEP=""
 stage() { echo "+ python $*${KEEP:+ --keep}"; python "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }
 shared() { echo "+ ${LAUNCH:-python} $*${KEEP:+ --keep}"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }

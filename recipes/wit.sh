@@ -27,6 +27,7 @@ if [ "$MODELS" = paper ]; then
 fi
 : "${LLMS:=default}" "${PROMPTS:=1}" "${EXTRAS=truncate title scene best-of-4}"
 [ -x "$ROOT/.venv/bin/python" ] && PATH=$ROOT/.venv/bin:$PATH
+export MINDSEYE_RUN="$$ $(date)" # so that the hub is asked about each model once
 [ "${KEEP:-}" = 0 ] && KEEP=""
 stage() { echo "+ python $*${KEEP:+ --keep}"; python "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }
 shared() { echo "+ ${LAUNCH:-python} $*${KEEP:+ --keep}"; ${LAUNCH:-python} "$ROOT/$1" "${@:2}" ${KEEP:+--keep}; }

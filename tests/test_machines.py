@@ -230,6 +230,16 @@ def test_openais_clips_are_found_where_open_clip_will_load_them():
     assert published == {name: f"{repository}/" for name, repository in presets.OPENAI_CLIPS.items()}
 
 
+def test_a_recipe_asks_the_hub_once_and_any_other_command_every_time(monkeypatch):
+    commits = iter("abcde")
+    monkeypatch.setattr(downloads.hub(), "hf_hub_download", lambda *_: f"snapshots/{next(commits)}/model_index.json")
+    found = []
+    for recipe in ("", "", "first", "first", "second"):
+        monkeypatch.setenv("MINDSEYE_RUN", recipe)
+        found.append(sources.find_renderer("some/renderer").revision)
+    assert found == ["a", "b", "c", "c", "d"]
+
+
 def test_a_cached_model_opens_when_the_network_is_down():
     def loader(name, local_files_only=False):
         if not local_files_only:

@@ -11,7 +11,7 @@ from typing import Any
 from mindseye import pocket
 from mindseye.console import Refusal, causes, needing_memory, out_of_memory
 from mindseye.formats import revisions
-from mindseye.formats.files import cache_folder
+from mindseye.formats.files import cache_folder, digest, remembered
 from mindseye.formats.records import UNKNOWN, Model
 from mindseye.formats.text import parse_json
 from mindseye.models.downloads import announce, hub
@@ -100,6 +100,21 @@ def is_cached(source: Source, *files: str) -> bool:
     )
 
 
+def newest_commit(name: str, marker: str) -> str:
+    """A recipe names its run in MINDSEYE_RUN. The hub is then asked once, and all the stages get the same model."""
+
+    def ask() -> str:
+        if marker.endswith(".safetensors"):  # this marker is the large download itself
+            announce(name, "main")
+        commit = Path(hub().hf_hub_download(name, marker)).parent.name
+        if marker != "model_index.json":  # what a pipeline downloads depends on the precision, so loading says it
+            announce(name, commit)
+        return commit
+
+    run = os.environ.get("MINDSEYE_RUN")
+    return remembered(digest(run, name), ask) if run else ask()
+
+
 def find(name: str | Path | Source, flag: str = "the call", marker: str = "config.json") -> Source:
     """`marker` is a small file that such a model has on the hub."""
     if isinstance(name, Source):
@@ -114,10 +129,7 @@ def find(name: str | Path | Source, flag: str = "the call", marker: str = "confi
             return Source(str(path.resolve()), flag, revisions.revision(path))
         if path.is_absolute() or name.startswith("."):
             raise FileNotFoundError("no such folder")
-        revision = Path(hub().hf_hub_download(name, marker)).parent.name
-    if marker != "model_index.json":  # what a pipeline downloads depends on the precision, so loading says it
-        announce(name, revision)
-    return Source(name, flag, revision)
+        return Source(name, flag, newest_commit(name, marker))
 
 
 def find_renderer(name: str | Source) -> Source:
@@ -150,9 +162,7 @@ def find_clip(name: str | Source) -> Source:
     with explained(name, "--clip"):
         if not (published := OPENAI_CLIPS.get(name := name.removesuffix("-quickgelu"))):
             raise ValueError("open_clip has no OpenAI weights of that name")
-        if name.startswith("ViT-L"):
-            announce(published, "main")
-        revision = Path(hub().hf_hub_download(published, "open_clip_model.safetensors")).parent.name
+        revision = newest_commit(published, "open_clip_model.safetensors")
     # OpenAI trained with QuickGELU. The plain names take the same weights and silently compute something else.
     return Source(f"{name}-quickgelu", "--clip", revision)
 

@@ -1,7 +1,9 @@
 """How a script starts and ends: flags from its Options, and one line when it cannot go on."""
 
+import atexit
 import gc
 import io
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -17,6 +19,8 @@ def run[Options](options_type: type[Options], main: Callable[[Options], None], s
         sys.stdout.reconfigure(errors="backslashreplace")  # an id in any script can be named on any console
     # The libraries make a million objects that never die. Looking through them for garbage would cost three seconds.
     gc.set_threshold(10_000, 10, 100)
+    atexit.unregister(leave_quickly)
+    atexit.register(leave_quickly)
     options = None
     try:
         options = tyro.cli(options_type, description=sys.modules[main.__module__].__doc__)
@@ -40,6 +44,17 @@ def run[Options](options_type: type[Options], main: Callable[[Options], None], s
         if isinstance(error, UnicodeEncodeError):  # some libraries cannot open such a path
             sys.exit(f"{error.object[:200]!a}: not UTF-8; rename the file or folder")
         raise
+
+
+def leave_quickly() -> None:
+    """Freeing the libraries' objects one by one would take nearly two seconds, and the system is about to free them all.
+
+    Triton's compiled code would then list its own as leaks. So from here on, only Python can write to stderr.
+    """
+    gc.freeze()
+    if "triton" in sys.modules:
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def memory_advice(error: BaseException, options: object) -> str:

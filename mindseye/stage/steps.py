@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mindseye.console import Refusal, rank, say, wait_for_everyone
+from mindseye.console import Refusal, progress_bar, rank, say, wait_for_everyone
 from mindseye.formats.files import hidden, whole
 from mindseye.formats.records import Curves
 from mindseye.formats.rows import row_seed
@@ -19,7 +19,6 @@ from mindseye.stage.stage import Stage
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 POINTS = 10  # of a loss curve, in each epoch
 READ_EVERY = 50  # losses
@@ -58,9 +57,7 @@ class Steps:
         groups = groups or [[i] for i in range(self.examples)]
         saved_at, order = time.monotonic(), list[int]()
         remaining = range(self.done, self.total)
-        for number in tqdm(
-            remaining, "training", self.total, leave=False, initial=self.done, disable=bool(rank()) or None
-        ):
+        for number in progress_bar(remaining, "training", self.total, initial=self.done):
             epoch, place = divmod(number, self.per_epoch)
             if place == 0 or not order:
                 generator = torch.Generator().manual_seed(row_seed(self.seed, f"epoch {epoch}"))
