@@ -47,7 +47,7 @@ def run[Options](options_type: type[Options], main: Callable[[Options], None], s
 
 
 def leave_quickly() -> None:
-    """Freeing the libraries' objects one by one would take nearly two seconds, and the system is about to free them all.
+    """Freeing the libraries' objects would take nearly two seconds, and the system is about to free them all.
 
     Triton's compiled code would then list its own as leaks. So from here on, only Python can write to stderr.
     """
