@@ -29,5 +29,6 @@ ifneq ($(shell .venv/bin/python $(NEW_ENOUGH) && test -e .venv/bin/pip && echo u
 new-venv:
 	@$(PYTHON) $(NEW_ENOUGH) || { echo "mindseye needs Python 3.15. Install it, or name it: make PYTHON=/path/to/python3.15" >&2; exit 1; }
 	@test ! -e .venv || echo "Replacing .venv, which is from an older Python or no longer works."
-	$(PYTHON) -m venv --clear .venv
+	rm -rf .venv
+	$(PYTHON) -m venv .venv
 endif

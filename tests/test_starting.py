@@ -123,7 +123,7 @@ def pretend_python(path, minor):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(f"""#!/bin/sh
 case "$1 $2" in
-  "-m venv") rm -rf .venv; mkdir -p .venv/bin; cp "$0" .venv/bin/python; touch .venv/bin/pip ;;
+  "-m venv") mkdir -p .venv/bin; cp "$0" .venv/bin/python; touch .venv/bin/pip ;;
   "-m pip") echo "pip of 3.{minor}" ;;
   *) exec {sys.executable} -c "import sys; sys.version_info = (3, {minor}); $2" ;;
 esac
