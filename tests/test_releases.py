@@ -79,8 +79,9 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
         ("model", "", "the content of the features input"),
     ]:
         run(f"{commands[name]} {change} --keep")
-        named_too = ", the run's name" if (commit, why) == ("0f2d2c3", "--name") else ""
-        assert f"{name}: working again, since {why}{named_too} changed" in capsys.readouterr().out
+        if commit == "0f2d2c3":  # its records also tell what follows from a flag
+            why = {"--name": "--name, the run's name", "--beams": "--beams, --decoding"}.get(why, why)
+        assert f"{name}: working again, since {why} changed" in capsys.readouterr().out
 
 
 @pytest.mark.slow
