@@ -85,7 +85,7 @@ def time_gill(options: Options, chosen: Hardware) -> dict[str, float]:
             causal = library.AutoModelForCausalLM.from_config(library.LlamaConfig(), dtype=dtype).eval()
         models, shape = presets.PAPER, (77, 768)
     else:
-        causal = load.pretrained(sources.find(presets.POCKET.llm, "--llm"), "AutoModelForCausalLM", device, dtype)
+        causal = load.llm(sources.find(presets.POCKET.llm, "--llm"), chosen, compact=False)
         models, shape = presets.POCKET, (24, 384)
     lm = causal.requires_grad_(False).base_model
     sizes = presets.table(models.name, "wit_finetune")

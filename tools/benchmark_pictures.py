@@ -105,7 +105,7 @@ def time_openvino(options: Options, chosen: Hardware) -> dict[str, float]:
     compiled = []
     for model in (stock.unet, stock.vae):
         converted = openvino.convert_model(
-            Traceable(model), example_input=(z, c, w), input=[x.shape for x in (z, c, w)]
+            torch.export.export(Traceable(model), (z, c, w)), input=[x.shape for x in (z, c, w)]
         )
         compiled.append(openvino.compile_model(converted, "CPU", hint))
     del stock, model, converted
