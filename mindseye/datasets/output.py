@@ -46,7 +46,7 @@ def write_rows(
 ) -> tuple[records.Prepared, int]:
     """A row at a time, since WIT's are never all in memory. Returns their record, and their number of words."""
     ids, text_digests, words = [], [], 0
-    with draft.open("w", errors=ESCAPED, newline="\n") as file:
+    with draft.open("w", encoding="utf-8", errors=ESCAPED, newline="\n") as file:
         for row in rows:
             file.write(json.dumps(row.stored(out.parent), ensure_ascii=False) + "\n")
             ids.append(row.id)

@@ -100,7 +100,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_lines(path: Path, objects: Iterable[dict[str, Any]]) -> None:
-    with whole(path) as draft, draft.open("w", errors=ESCAPED, newline="\n") as file:
+    with whole(path) as draft, draft.open("w", encoding="utf-8", errors=ESCAPED, newline="\n") as file:
         file.writelines(json.dumps(value, ensure_ascii=False) + "\n" for value in objects)
 
 

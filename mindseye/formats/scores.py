@@ -51,5 +51,5 @@ def read_scores(path: Path) -> Scores:
 
 
 def write_scores(path: Path, scores: Scores) -> None:
-    with path.open("w", errors=ESCAPED) as file:
+    with path.open("w", encoding="utf-8", errors=ESCAPED) as file:
         json.dump(msgspec.to_builtins(scores), file, indent=1, ensure_ascii=False, allow_nan=False)
