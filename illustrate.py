@@ -11,25 +11,23 @@ Reads Markdown or plain text. Writes beside it, or in --out:
     STEM.pictures/          the pictures
 
 With --in-place the lines go into the article itself, and are yours from then on: edit, move or delete them. A marker,
-<!-- picture: words, or a photograph's name -->, becomes a picture on the next run. No flag is remembered.
+<!-- picture: words, or a photograph's name -->, becomes a picture on the next run. With --photos as well, a run
+proposes photographs as such markers, and the next run puts them in. No file is moved or deleted, and no flag is
+remembered.
 """
 
-import codecs
-import json
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from mindseye.articles import choosing, drawn, found, upgrade
 from mindseye.articles.article import Article, Passage, marker_line, picture_line, read_source
-from mindseye.articles.layout import PRIVATE, Layout
+from mindseye.articles.layout import PRIVATE, Layout, followed
 from mindseye.articles.page import article_page
-from mindseye.articles.shelf import Picture, Shelf
-from mindseye.articles.sites import site_of
+from mindseye.articles.pictures import Picture, addresses_in, is_ours, put, stem_of
+from mindseye.articles.saving import Copy, Original, SavedMeanwhile
 from mindseye.console import Refusal, say
-from mindseye.formats.files import digest, file_digest, locked, relative, write_lines, write_text
-from mindseye.formats.text import parse_json
+from mindseye.formats.files import digest, locked, relative, write_lines, write_text
 from mindseye.stage import cli
 from mindseye.stage.options import (
     BatchSize,
@@ -45,7 +43,6 @@ from mindseye.stage.options import (
     width_and_height,
 )  # fmt: skip
 
-import msgspec
 from tyro.conf import Positional
 
 
@@ -103,6 +100,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_ranges(self)
+        if self.out and self.in_place:
+            raise Refusal("--in-place writes into the article, and --out a copy of it; give one of them")
         if self.size:
             width_and_height(self.size)
         for option in declared(self):
@@ -116,148 +115,140 @@ Plan = list[tuple[Passage, str]]  # places, each with a prompt or a photograph's
 NO_MATTER = ("article", "out", "photos", "batch_size", "device", "keep")  # to what a copy holds
 
 
-def plan(options: Options, article: Article, shelf: Shelf, photos: found.Folder | None) -> Plan:
+def plan(options: Options, layout: Layout, article: Article, photos: found.Folder | None) -> Plan:
     """Every marker gets a picture, and then passages until there are enough. If none does, no model is loaded."""
-    passages = article.passages()
+    passages, ours = article.passages(), addresses_in(article, layout.earlier)
     marked = article.marked(passages)
-    there = len(marked) + len({*shelf.named, *upgrade.STEM.findall(shelf.text)})
+    there = len(marked) + len({stem_of(address) for address in ours})
     if not passages and not there:
         raise Refusal(f"{article.path}: has no paragraph of prose to illustrate")
     usual = 0 if there else choosing.usual_count(passages)  # so a line or a marker that was deleted stays deleted
     more = max(0, (usual if options.pictures is None else options.pictures) - there)
     if not marked and not more:
         return []
-    if not photos and (named := [place for place in marked if place.names_a_file]):
+    if photos:
+        planned = photos.plan(article, marked, more, [*filter(None, map(layout.find, ours))])
+    elif named := [place for place in marked if place.names_a_file]:
         raise Refusal(f"{article.path}, line {named[0].line + 1}: give --photos the folder that has {named[0].wish}")
-    planned = photos.plan(article, marked, more, shelf.had()) if photos else drawn.plan(options, article, marked, more)
+    else:
+        planned = drawn.plan(options, article, marked, more)
     if len(planned) < len(marked) + (more if options.pictures else 0):
         say(f"{photos.path} has too few photographs left" if photos else f"{article.path} has too few paragraphs left")
     return sorted(planned, key=lambda one: one[0].line)
 
 
-def make(options: Options, planned: Plan, shelf: Shelf, photos: found.Folder | None) -> tuple[Plan, list[Picture]]:
-    """The line for each place, and the pictures that they show. Nothing is written yet."""
-    layout = shelf.layout
-    if not planned or not options.draw:
-        return [(place, marker_line(words, layout.article)) for place, words in planned if words != place.wish], []
-    pictures = photos.make(planned) if photos else drawn.make(options, planned, shelf.had())
-    return [(one.place, picture_line(one.alt, layout.address(layout.picture(one.name)))) for one in pictures], pictures
+def becomes_picture(options: Options, place: Passage) -> bool:
+    """A photograph enters the article itself only when a marker names it, so the writer could see it first."""
+    if options.in_place and options.photos:
+        return options.draw and place.names_a_file
+    return options.draw
+
+
+def illustrated(
+    options: Options, layout: Layout, article: Article, photos: found.Folder | None
+) -> tuple[Article, list[Picture]]:
+    """The article with its new lines and markers, and the new pictures. Nothing is written yet."""
+    planned = plan(options, layout, article, photos)
+    due = [(place, words) for place, words in planned if becomes_picture(options, place)]
+    pictures = photos.make(due) if photos else drawn.make(options, due, addresses_in(article, layout.earlier))
+    lines = [(one.place, picture_line(one.alt, layout.address(layout.picture(one.name)))) for one in pictures]
+    for place, words in planned:
+        if not becomes_picture(options, place) and words != place.wish:
+            lines.append((place, marker_line(words, article.path)))
+    return Article(article.with_lines(lines), article.path) if lines else article, pictures
 
 
 # ---- What is written
 
 
-def text_digest(content: bytes) -> str:
-    return digest(content.decode(errors="replace").splitlines())  # git may change the line ends
+def write_preview(layout: Layout, article: Article, pictures: list[Picture], photos: found.Folder | None) -> Path:
+    """It shows each photograph that a marker names in that marker's place, and ends with the unused ones."""
+    pending: dict[str, bytes | Path] = {layout.picture(one.name).name: one.content for one in pictures}
+    unused = {}
+    if photos:
+        article, proposed = photos.in_their_places(article)
+        pending, unused = pending | proposed, photos.unused(article)
+    if not (ignored := (layout.out or layout.root) / PRIVATE / ".gitignore").exists():
+        write_text(ignored, "*.preview.html\n")
+    write_text(preview := layout.private("preview.html"), article_page(article, layout, pending, unused))
+    return preview
 
 
-class Copy:
-    """A receipt beside its pictures tells what we wrote from what the writer has edited."""
-
-    def __init__(self, shelf: Shelf, made_from: str, vouched: list[str]) -> None:
-        layout, self.made_from = shelf.layout, made_from
-        self.files = (layout.illustrated, layout.file("illustrated.html"))
-        self.receipt = layout.file("pictures/written.json")
-        self.owner = digest(relative(layout.article, layout.illustrated.parent))  # two articles may have one name
-        noted: dict[str, Any] = {}
-        with suppress(FileNotFoundError, ValueError):  # a damaged receipt vouches for nothing, like a lost one
-            noted = msgspec.convert(parse_json(self.receipt.read_bytes()), dict[str, str | list[str]])
-        self.written = noted.get(self.owner, [])
-        self.vouched = [*vouched, text_digest(layout.article.read_bytes())]  # it may have been put over the source
-        is_whole = self.files[0].exists() and {*noted.get("pictures", [])} <= {home.name for home in shelf.lying}
-        self.is_current = noted.get("made_from") == made_from and is_whole
-        if noted:  # without a receipt, a copy may still turn out to be just what this run makes
-            self.must_be_ours([])
-
-    def must_be_ours(self, new: list[str]) -> None:
-        for file in filter(Path.exists, self.files):
-            if not {text_digest(file.read_bytes()), file_digest(file)} & {*self.written, *self.vouched, *new}:
-                advice = "move it away, or choose another --out"
-                raise Refusal(f"{file}: edited by hand, or made from another article; {advice}")
-
-    def write(self, texts: tuple[str, str], pictures: list[str]) -> None:
-        """The receipt goes first and vouches for both the old files and the new, so that a kill strands neither."""
-        self.must_be_ours(new := [text_digest(text.encode()) for text in texts])
-        write_text(self.receipt, json.dumps({self.owner: self.written + new}))
-        for file, text in zip(self.files, texts, strict=True):
-            write_text(file, text)
-        write_text(self.receipt, json.dumps({self.owner: new, "made_from": self.made_from, "pictures": pictures}))
+def add_in_place(options: Options, layout: Layout, photos: found.Folder | None) -> None:
+    """The article is written last. So after a full disk or a kill, the next run makes the same choices."""
+    original = Original(layout)
+    article, pictures = illustrated(options, layout, original.article, photos)
+    preview = write_preview(layout, article, pictures, photos)
+    original.must_be_unchanged()  # before a picture enters the site: its marker may be gone
+    for one in pictures:
+        put(layout.picture(one.name), one.content)
+    original.write(article.source)
+    report(layout, article, pictures, preview)
 
 
-def report(shelf: Shelf, lines: Plan, pictures: list[Picture], moves: dict[Path, Path]) -> None:
+def write_copy(options: Options, layout: Layout, photos: found.Folder | None) -> None:
+    """A copy follows from the source and the flags alone, so it is made again only when those change."""
+    source = Article(layout.carried or read_source(layout.article), layout.article)
+    flags = {name: value for name, value in vars(options).items() if name not in NO_MATTER}
+    copy = Copy(layout, made_from=digest(source.text, flags, photos and photos.marks, False))  # as receipts have it
+    pictures: list[Picture] = []
+    if copy.is_current:
+        article = Article(read_source(layout.illustrated), layout.article)
+    else:
+        article, pictures = illustrated(options, layout, source, photos)
+    for one in pictures:
+        put(layout.picture(one.name), one.content)
+    page = copy.write(article)
+    if not copy.is_current:
+        index = [{"id": one.name[:8], "prompt": one.prompt, "file": one.name, "alt": one.alt} for one in pictures]
+        write_lines(layout.file("pictures/index.jsonl"), index)
+    report(layout, article, pictures, write_preview(layout, article, [], photos) if photos else page)
+
+
+def report(layout: Layout, article: Article, pictures: list[Picture], page: Path) -> None:
     for one in pictures:
         origin = "" if one.prompt.endswith(one.alt) else f" from {one.prompt}"
-        say(f"Added {shelf.layout.picture(one.name).name}{origin}: {one.alt}")
-    for file, target in moves.items():
-        say(f"Moved {relative(file, Path())} to {relative(target.parent, Path())}")
-    if shelf.named and shelf.place(shelf.layout.images) != shelf.layout.images:
-        say(f"The article is not published yet, so its pictures wait in {shelf.waiting}. When it is, run this again.")
-    added = f"{len(pictures)} pictures" if pictures or not lines else f"{len(lines)} markers"
-    withdrawn = sum(target.is_relative_to(shelf.withdrawn) for target in moves.values())
-    say(f"{shelf.layout.illustrated}: added {added}, withdrew {withdrawn}")
-
-
-def illustrate(options: Options, layout: Layout, earlier: upgrade.Earlier) -> bool:
-    """False, with nothing written, if the writer saved the article in the meantime."""
-    source, saved = read_source(layout.article), layout.article.read_bytes()
-    if not layout.out and source.encode() != saved.removeprefix(codecs.BOM_UTF8):
-        raise Refusal(f"{layout.article}: --in-place needs UTF-8, so that nothing else in it changes; save it as that")
-    article = Article(source, layout.article)
-    if earlier.places:
-        article = earlier.carried(article, layout)
+        say(f"Added {layout.picture(one.name).name}{origin}: {one.alt}")
+    waiting = article.marked(article.passages()) if article.markers else []
+    for place in waiting:
+        say(f"Line {place.line + 1} has a marker for {place.wish or 'a picture'}")
+    say(f"{layout.illustrated}: added {len(pictures)} pictures. To see it, open {relative(page, Path())}")
+    if waiting and not layout.out:
+        say(f"Edit or delete its {len(waiting)} markers as you like. The next run puts their pictures in.")
     if article.unclosed is not None:
-        say(f"{article.path}, line {article.unclosed + 1}: a comment opens and never closes, so the rest is left out")
-    shelf = Shelf(layout, article, earlier.stems)
-    photos = found.Folder(options, shelf) if options.photos else None
-    flags = {name: value for name, value in vars(options).items() if name not in NO_MATTER}
-    made_from = digest(article.text, flags, photos and photos.marks, earlier.is_due)
-    copy = Copy(shelf, made_from, earlier.record.get("written", [])) if layout.out else None
-    if is_current := bool(copy and copy.is_current):
-        article = Article(read_source(layout.illustrated), layout.article)
+        say(f"{layout.illustrated}, line {article.unclosed + 1}: a comment never closes, so the rest is left out")
+    report_strays(layout, article)
 
-    planned = [] if is_current or earlier.is_due else plan(options, article, shelf, photos)
-    lines, pictures = make(options, planned, shelf, photos)
-    if layout.article.read_bytes() != saved:
-        return False
 
-    for one in pictures:
-        shelf.put(layout.picture(one.name), one.content)
-    earlier.bring_pictures(shelf)
-    article = Article(article.with_lines(lines), layout.article) if lines else article
-    shelf, moves = Shelf(layout, article, earlier.stems), {}
-    if copy:
-        index = [{"id": one.name[:8], "prompt": one.prompt, "file": one.name, "alt": one.alt} for one in pictures]
-        copy.write((article.source, article_page(article, shelf)), [home.name for home in shelf.shown])
-        if not is_current:
-            write_lines(layout.file("pictures/index.jsonl"), [one for one in earlier.places if "file" in one] + index)
-    else:
-        if article.source != source:
-            write_text(layout.article, saved.decode().removesuffix(source) + article.source)  # with its byte-order mark
-        moves = shelf.settle()
-    earlier.finish(layout)
-    page = copy.files[1] if copy and not photos else layout.private("preview.html")
-    if photos or not copy:
-        unused = photos.unused(article) if photos else {}
-        write_text(page, article_page(article, shelf, unused))
-        write_text((layout.out or layout.root) / PRIVATE / ".gitignore", "withdrawn/\n*.preview.html\n")
-    say(f"To see it, open {relative(page, Path())}")
-    report(shelf, lines, pictures, moves)
-    return True
+def report_strays(layout: Layout, article: Article) -> None:
+    """No file is ever taken away, so the writer is told where the folder and the article differ."""
+    visible = "\n".join([article.front_matter, *article.body])
+    unshown = [name for name in layout.our_pictures() if name not in visible]
+    if unshown:
+        names = ", ".join(f"{name} (in hidden text)" if name in article.text else name for name in unshown)
+        folder = relative(layout.images, Path())
+        say(f"{folder} has pictures that this article does not show. Delete those that no other needs: {names}")
+    for address, line in addresses_in(article, layout.earlier).items():
+        if is_ours(address, layout.earlier) and "//" not in address and not layout.find(address):
+            say(f"{layout.illustrated}, line {line + 1}: the file {address} is missing")
 
 
 def main(options: Options) -> None:
     options.article.stat()  # a missing file is the first thing to say
-    folder = options.article.parent
-    layout = Layout(options.article, site_of(folder), options.out or folder, options.images, options.link)
-    if options.out and options.in_place:
-        raise Refusal("--in-place writes into the article, and --out a copy of it; give one of them")
-    earlier = upgrade.Earlier(layout)
-    if options.in_place or (earlier.is_due and earlier.was_in_place):
-        layout = replace(layout, out=None)
+    out = None if options.in_place else options.out or options.article.parent
+    layout = upgrade.migrate(Layout(followed(options.article), out, options.images, options.link))
+    if not layout:  # it was an article of version 0.1 or 0.2, and that is all for this run
+        return
     layout.check()
+    photos = found.Folder(options, layout) if options.photos else None
     with locked(layout.illustrated):
-        while not illustrate(options, layout, earlier):
-            say("The article was saved during this run, so it is read again.")
+        if layout.out:
+            return write_copy(options, layout, photos)
+        while True:
+            try:
+                return add_in_place(options, layout, photos)
+            except SavedMeanwhile:
+                say("The article was saved during this run, so it is read again.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import shutil
 from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
@@ -11,7 +12,6 @@ from mindseye.articles import choosing, matching
 from mindseye.articles.article import Article, marker_line, read_source
 from mindseye.articles.layout import Layout
 from mindseye.articles.page import article_page
-from mindseye.articles.shelf import Shelf
 
 import numpy as np
 import pytest
@@ -34,7 +34,6 @@ OPAQUE = [
 ]
 HIDDEN = [
     "<!--\n\nSECRET\n\n-->",
-    "%%\nSECRET\n\nSECRET\n%%",
     "{%- comment -%}\n\nSECRET\n\n{%- endcomment -%}",
     "{/* SECRET\n\nSECRET */}",
     "{{/* SECRET */}}",
@@ -69,7 +68,7 @@ def hard(name):
 
 
 def page_of(article):
-    return article_page(article, Shelf(Layout(article.path, None), article))
+    return article_page(article, Layout(article.path))
 
 
 def tags_of(page):
@@ -135,6 +134,32 @@ def test_only_prose_is_a_passage(front):
     assert Article(f"{front}\n{PROSE}", MD).title == "Ports"
 
 
+@pytest.mark.parametrize(
+    ("front", "title"),
+    [
+        ("---\ncover:\n  title: Nested\n---", "a"),
+        ("---\ntitle: >\n  1984 and\n  after\n---", "1984 and after"),
+        ("---\ntitle: [unclosed\n---", "a"),
+        ("Title: Ports: a history\nDate: 2020", "Ports: a history"),
+    ],
+)
+def test_the_title_is_a_top_level_key(front, title):
+    assert Article(f"{front}\n\n{PROSE}", MD).title == title
+
+
+def test_percent_signs_hide_text_only_in_a_vault():
+    source = f"Begin with %%time here.\n\n{PROSE}\n\nOr with %%bash there."
+    assert len(Article(source, MD).passages()) == 3
+    Path(".obsidian").mkdir()
+    assert PROSE not in page_of(Article(source, MD))
+
+
+@pytest.mark.parametrize("between", ["", "## Map", "| a |\n|-|", "```\nx\n```", "* * *", "*A caption*"])
+def test_a_picture_is_next_to_a_paragraph_only_with_nothing_between(between):
+    above, below = Article("\n\n".join([PROSE, between, "![](own.png)", between, PROSE]), MD).passages()
+    assert above.pictured == below.pictured == (not between)
+
+
 def test_code_and_prices_are_not_taken_for_comments_or_maths():
     source = "Write `<!--` or `%%` to begin one.\n\n```\n<!-- shown -->\n```\n\nIt costs $5, or $$ to the locals.\n\nThe end is here."
     assert len(Article(source, MD).passages()) == 3 and "shown" in page_of(Article(source, MD))
@@ -144,7 +169,8 @@ def test_code_and_prices_are_not_taken_for_comments_or_maths():
     "name", ["html-comments.md", "obsidian-comment.md", "liquid-comment.md", "front-matter-after-blank.md"]
 )
 def test_private_text_reaches_neither_the_page_nor_a_prompt(name):
-    article = hard(name)
+    shutil.copytree(HARD / "articles", "vault"), Path("vault/.obsidian").mkdir()
+    article = Article(read_source(Path("vault", name)), Path("vault", name))
     page = page_of(article)
     assert article.passages() and not re.search(
         "SECRET|landlord|check the date|fishing boat", page + str(article.passages())
@@ -228,6 +254,7 @@ def test_a_subject_is_not_drawn_twice():
     ],
 )
 def test_a_picture_takes_its_markers_place(source, expected):
+    Path(".obsidian").mkdir()
     article = Article(source, MD)
     assert article.with_lines([(place, "P") for place in article.marked(article.passages())]) == expected
 

@@ -1,11 +1,11 @@
 """Drawing for an article: the copy, and the article itself."""
 
+import errno
 import re
 import shutil
 from pathlib import Path
 
-import illustrate
-from mindseye.articles import drawn
+from mindseye.articles import drawn, saving
 from mindseye.models import load
 from mindseye.stage.drawing import PictureFolder
 
@@ -111,17 +111,17 @@ def test_two_articles_of_one_name_do_not_share_an_out(command):
 @pytest.mark.parametrize("call", [1, 2, 3, 4])
 def test_an_interrupted_run_does_not_take_its_own_files_for_edits(command, monkeypatch, call):
     run(f"{command} --pictures 3")
-    interrupt(monkeypatch, illustrate, "write_text", call)
+    interrupt(monkeypatch, saving, "write_text", call)
     with pytest.raises(SystemExit):
         run(f"{command} --pictures 4")
     run(f"{command} --pictures 2")
     assert len(PICTURE.findall(COPY.read_text())) == 2
 
 
-def test_in_place_the_lines_are_the_writers(command, monkeypatch, capsys):
+def test_in_place_the_lines_are_the_writers(command, monkeypatch):
     SOURCE.write_bytes(source := SOURCE.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     run(f"{command} --in-place --pictures 3")
-    first, second, third = ours = [line.encode() for line in PICTURE.findall(SOURCE.read_bytes().decode())]
+    first, second, _ = ours = [line.encode() for line in PICTURE.findall(SOURCE.read_bytes().decode())]
     assert re.sub(b"|".join(map(re.escape, ours)), b"", SOURCE.read_bytes()) == source
 
     moved = re.sub(rb"\[.*\]", b"[My words]", first)
@@ -130,13 +130,8 @@ def test_in_place_the_lines_are_the_writers(command, monkeypatch, capsys):
     (renamed := Path("other.md")).write_bytes(edited)
     forget(monkeypatch)
     run("illustrate other.md --in-place --seed 1")
-    assert renamed.read_bytes() == edited and sorted(file.name for file in FOLDER.iterdir()) == sorted(names(renamed))
-    assert capsys.readouterr().out.endswith("other.md: added 0 pictures, withdrew 1\n")
+    assert renamed.read_bytes() == edited and len(list(FOLDER.iterdir())) == 3
     assert Path(".mindseye/other.preview.html").read_text().count("data:image/png") == 2
-
-    renamed.write_bytes(edited + second)
-    run("illustrate other.md --in-place")
-    assert len(list(FOLDER.iterdir())) == 3
 
 
 def test_the_plan_is_edited_in_the_article(command):
@@ -150,20 +145,23 @@ def test_the_plan_is_edited_in_the_article(command):
     assert names(SOURCE)[1:] == names("direct" / COPY)[2:]
 
 
-def test_a_deleted_picture_comes_again_only_at_its_words(command):
-    SOURCE.write_text(source := "A mill stands by the river.\n")
+def test_a_marker_gets_another_take_by_a_seed_or_beside_the_first(command):
     takes = []
-    for marker, flags in [
-        ("", ""),
-        ("", "--pictures 1"),
-        ("<!-- picture -->", ""),
-        *[(f"<!-- picture: {source} -->", f"--seed {i}") for i in (0, 9)],
-    ]:
-        SOURCE.write_text(f"{source}\n{marker}")
-        run(f"{command} --in-place {flags}")
+    for seed in (0, 0, 9):
+        SOURCE.write_text("A mill stands by the river.\n\n<!-- picture -->\n")
+        run(f"{command} --in-place --seed {seed}")
         takes += names(SOURCE)
-        assert [file.name for file in FOLDER.iterdir()] == names(SOURCE)
-    assert takes[3] == takes[0] and len(set(takes)) == 4
+    assert takes[0] == takes[1] != takes[2]
+    SOURCE.write_text(SOURCE.read_text() + "\n<!-- picture -->\n")
+    run(f"{command} --in-place --seed 9")
+    assert len(set(names(SOURCE))) == 2
+
+
+def test_every_paragraph_without_a_picture_below_it_can_have_one(command):
+    first, second, third = (f"The {thing} stands by the river." for thing in ("mill", "barn", "inn"))
+    SOURCE.write_text(f"{first}\n\n## Map\n\n![](map.png)\n\n{second}\n\n{third}\n\n| a |\n|-|\n\n![](own.png)\n")
+    run(f"{command} --in-place --pictures 3")
+    assert len(names(SOURCE)) == 3
 
 
 def test_more_pictures_leave_the_others_alone(command):
@@ -186,6 +184,38 @@ def test_what_is_saved_during_a_run_is_kept(command, monkeypatch):
     monkeypatch.setattr(load, "pipeline", meanwhile)
     run(f"{command} --in-place")
     assert SOURCE.read_text().startswith("![a late thought]") and len(list(FOLDER.iterdir())) == 1
+
+
+def test_a_save_just_before_the_article_is_replaced_is_kept(command, monkeypatch):
+    real, saves = Path.write_bytes, ["A last word. "]
+
+    def meanwhile(path, content):
+        if SOURCE.name in path.name and saves:  # our draft of the article
+            edit(SOURCE, "## Fire\n\n", f"## Fire\n\n{saves.pop()}")
+        return real(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", meanwhile)
+    run(f"{command} --in-place --pictures 2")
+    assert "A last word." in SOURCE.read_text() and len(names(SOURCE)) == 2
+
+
+@pytest.mark.parametrize("call", [1, 2, 3, 4, 5])  # .gitignore, the preview, two pictures, the article
+def test_a_full_disk_leaves_the_next_run_with_the_same_choices(command, monkeypatch, call):
+    run(f"{command} --pictures 2 --out elsewhere")
+    source, real, written = SOURCE.read_text(), Path.write_bytes, []
+
+    def filling(path, content):
+        written.extend([path] if path.is_relative_to(Path.cwd()) else [])
+        if len(written) == call:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", filling)
+        assert "No space left" in refused(f"{command} --in-place --pictures 2")
+    assert SOURCE.read_text() == source
+    run(f"{command} --in-place --pictures 2")
+    assert names(SOURCE) == names("elsewhere" / COPY) and {*names(SOURCE)} == {file.name for file in FOLDER.iterdir()}
 
 
 def test_a_run_that_gets_no_picture_changes_nothing(command, model):

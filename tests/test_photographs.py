@@ -53,40 +53,57 @@ def test_photographs_are_placed_once_each_and_only_the_preview_has_the_rest(comm
     assert "draws nothing" in refused(f"{command} --style ink")
 
 
-def test_a_swap_needs_no_model_and_a_removed_photograph_comes_only_by_name(command, monkeypatch):
-    run(f"{command} --in-place --pictures 3")
-    first, second, third = shown()
-    spare = min({*range(7)} - {*shown()})
-    replace_line(first, f"<!-- picture: dsc_{spare}.JPG -->"), replace_line(second, "")
-    with monkeypatch.context() as patch:
-        patch.setattr(Clip, "__init__", None)
+def proposed():
+    return [int(number) for number in re.findall(r"<!-- picture: day 1/DSC_(\d).jpg -->", POST.read_text())]
+
+
+def test_a_photograph_is_proposed_and_seen_before_it_is_put_in(command, monkeypatch):
+    edit(POST, "## Fire", "<!-- picture: DSC_0.jpg -->\n\n<!-- picture: a boat -->\n\n<!-- picture -->\n\n## Fire")
+    run(f"{command} --in-place --pictures 4")
+    first, *others = proposed()
+    assert shown() == [0] and len(others) == 2 and len(list(Path("post.pictures").iterdir())) == 1
+    article, _, unused = PREVIEW.read_text().partition("Unused photographs")
+    in_places = re.findall(r'<img src="data:[^>]*> <em>Proposed: day 1/DSC_(\d)', article)
+    assert [*map(int, in_places)] == proposed() and article.count("data:image") == 4 and unused.count("data:image") == 3
+
+    edit(POST, f"<!-- picture: day 1/DSC_{first}.jpg -->", "")
+    monkeypatch.setattr(Clip, "__init__", None)
+    run(f"{command} --in-place")
+    assert sorted(shown()) == sorted([0, *others]) and len(list(Path("post.pictures").iterdir())) == 3
+
+
+def test_two_runs_give_the_article_that_the_copy_showed(command):
+    run(f"{command} --pictures 4")
+    for _ in range(2):
+        run(f"{command} --pictures 4 --in-place")
+    assert POST.read_text() == Path("post.illustrated.md").read_text() and len(shown()) == 4
+
+
+def test_a_marker_that_is_deleted_during_a_run_puts_nothing_in(command, monkeypatch):
+    POST.write_text(f"{(prose := 'A mill stands here.')}\n\n<!-- picture: DSC_0.jpg -->\n")
+    monkeypatch.setattr(captions, "embedded_caption", lambda _: POST.write_text(prose) and "A mill")
+    run(f"{command} --in-place --pictures 0")
+    assert POST.read_text() == prose and not Path("post.pictures").exists()
+
+
+def test_no_marker_is_written_unless_its_preview_was(command):
+    PREVIEW.mkdir(parents=True)
+    source = POST.read_text()
+    refused(f"{command} --in-place")
+    assert POST.read_text() == source
+
+
+def test_a_deleted_line_is_not_made_up_for_and_a_shown_photograph_is_not_proposed_again(command):
+    POST.write_text(POST.read_text() * 4)
+    for _ in range(2):
         run(f"{command} --in-place")
-    assert shown() == [spare, third] and len(list(Path("post.pictures").iterdir())) == 2
-
-    captioned(f"photos/day 1/DSC_{first}.jpg", first, f"Number {first}, saved again")
-    POST.rename("renamed.md")
-    run(f"{command} --in-place --pictures 7".replace("post.md", "renamed.md"))
-    Path("renamed.md").rename(POST)
-    assert sorted(shown()) == sorted({*range(7)} - {first, second})
-    edit(POST, "## Fire", f"<!-- picture: photos/day 1/DSC_{second}.jpg -->")
-    run(f"{command} --in-place")
-    assert (
-        second in shown()
-        and PREVIEW.read_text().count('class="placed"') == 6
-        and "pictures/" not in PREVIEW.read_text()
-    )
-
-
-def test_a_deleted_line_is_not_made_up_for_and_no_other_article_gets_its_photograph(command):
-    POST.write_text(prose := POST.read_text() * 4)
-    run(f"{command} --in-place")
-    first, *others = shown()
+    first, second, *others = shown()
     replace_line(first, "")
     run(f"{command} --in-place")
-    assert others and shown() == others
-    Path("other.md").write_text(prose)
-    run(f"{command} --in-place --pictures 7".replace("post.md", "other.md"))
-    assert Path("other.md").read_text().count("![Number") == 6 and f"Number {first}" not in Path("other.md").read_text()
+    assert shown() == [second, *others] and not proposed()
+    captioned(f"photos/day 1/DSC_{second}.jpg", second, "Saved again, so it has another digest")
+    run(f"{command} --in-place --pictures 7")
+    assert first in proposed() and not {*proposed()} & {*shown()}
 
 
 def test_a_picture_that_the_writer_cropped_is_not_replaced(command):
@@ -147,6 +164,7 @@ def test_a_placed_photograph_is_upright_small_described_and_says_nothing_else(co
     monkeypatch.setattr(
         "mindseye.networks.scorers.Captioner.__call__", lambda *_, **__: ["four dogs is hanging on a wall."]
     )
+    POST.write_text("<!-- picture: A.JPG -->")
     run(f"{command} --in-place")
     (copy,) = Path("post.pictures").glob("*.jpg")
     assert (

@@ -57,7 +57,7 @@ WORKERS = set(STAGES) - {
         ("mindseye/stage/drawing.py", {"render", "wit_images"}),
         ("mindseye/networks/ofa.py", {"render", "wit_images"}),  # imported lazily
         ("mindseye/formats/rows.py", WORKERS),
-        ("mindseye/articles/shelf.py", set()),
+        ("mindseye/articles/pictures.py", set()),
     ],
 )
 def test_which_edit_redoes_which_stage(file, redone):

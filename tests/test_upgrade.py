@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 from mindseye.articles import drawn
@@ -10,6 +11,7 @@ from mindseye.articles import drawn
 import pytest
 from conftest import HARD, ROOT, contents, edit, photograph, run
 from test_releases import run_release
+from test_sites import built
 
 pytestmark = pytest.mark.slow
 LINE, MARKER = r"!\[.*\)", r"<!-- picture.*-->"
@@ -69,6 +71,39 @@ def test_the_last_releases_articles_stay_as_they_are(flags, monkeypatch):
     assert contents(".") == before and len(re.findall(LINE, Path("b.md").read_text())) == 2
 
 
+def test_the_changelogs_step_brings_a_drafts_pictures_home(flags, capsys):
+    shutil.copytree(HARD / "sites/hugo", "site")
+    post = Path("site/content/posts/draft.md")
+    post.write_text("---\ndraft: true\n---\n" + (ROOT / "examples/island.md").read_text())
+    run_release("0f2d2c3", [f"illustrate {post} --in-place --pictures 3 {flags}"])
+    removed, *_ = re.findall(LINE, post.read_text())
+    edit(post, removed, "")
+    run_release("0f2d2c3", [f"illustrate {post} --in-place"])
+    edit(post, "draft: true", "draft: false")
+    run(f"illustrate {post} --in-place")
+    assert capsys.readouterr().out.count("is missing") == 2
+
+    (step,) = re.findall(r"`(cp .*_draft_pictures.*?)`", (ROOT / "CHANGELOG.md").read_text())
+    subprocess.run(step, shell=True, cwd="site", check=True)
+    run(f"illustrate {post} --in-place")
+    assert not re.search("missing|not show", capsys.readouterr().out) and not Path("site/_draft_pictures").exists()
+    both = sorted(re.findall(r"\w+\.png", post.read_text()))
+    assert len(both) == 2 and built("hugo") in (None, ([], both))
+    (withdrawn,) = Path("site/.mindseye/withdrawn/static/images/draft").iterdir()
+    assert withdrawn.name in removed and "withdrawn/" in Path("site/.mindseye/.gitignore").read_text()
+
+
+def test_an_upgrade_that_the_last_release_began_is_finished(flags):
+    source, copy = Path("a.md"), Path("a.illustrated.md")
+    shutil.copy(ROOT / "examples/island.md", source)
+    run_release("0067cb3", [f"illustrate a.md {flags} --pictures 3"])
+    run_release("0f2d2c3", ["illustrate a.md"])
+    before = copy.read_text()
+    run("illustrate a.md")
+    run("illustrate a.md --in-place")
+    assert source.read_text() == copy.read_text() == before and len(re.findall(LINE, before)) == 3
+
+
 def test_articles_in_a_site(flags, model, capsys):
     shutil.copytree(HARD / "sites/hugo", "site")
     Path("photos").mkdir()
@@ -95,7 +130,7 @@ def test_articles_in_a_site(flags, model, capsys):
     said = capsys.readouterr().out
     assert re.findall(LINE, found.read_text()) == lines[found] and "delete the line of" in said
     assert re.search(r"\.jpg\)\n\n<!-- picture: \d.jpg -->", found.read_text()) and found.read_text().count("<!--") == 1
-    assert len(list(Path("site/static/images/found").iterdir())) == 2 and f"--photos {Path('photos').resolve()}" in said
+    assert len(list(Path("site/static/images/found").iterdir())) == 3 and f"--photos {Path('photos').resolve()}" in said
 
     wish(
         prompts[met],

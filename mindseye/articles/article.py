@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mindseye.articles.masking import ENDINGS, Marker, Scanner
-from mindseye.articles.sites import setting
+from mindseye.articles.sites import vault_of
 from mindseye.console import Refusal
 from mindseye.formats.text import read_text
 
@@ -49,8 +49,13 @@ class Passage:
     indent: str = ""  # inside a list or a quotation, what a line that continues it begins with
     position: int = 0  # words of prose before it
     plain: float = 1  # the share of it that is neither code, links nor numbers
-    pictured: bool = False  # a picture is next to it
+    has_picture: bool = False  # in it, or directly below it
+    follows_picture: bool = False
     marker: Marker | None = None
+
+    @property
+    def pictured(self) -> bool:
+        return self.has_picture or self.follows_picture
 
     @property
     def wish(self) -> str:
@@ -97,8 +102,12 @@ def inert(text: str) -> str:
     return " ".join(plain.split())
 
 
+def escaped(text: str) -> str:
+    return re.sub(r"([][\\<>*_`&~|$^])", r"\\\1", inert(text))
+
+
 def picture_line(alt: str, address: str) -> str:
-    return "![" + re.sub(r"([][\\<>*_`&~|$^])", r"\\\1", inert(alt)) + f"]({address})"
+    return f"![{escaped(alt)}]({address})"
 
 
 def marker_line(words: str, path: Path) -> str:
@@ -120,11 +129,9 @@ class Article:
         bare = "\n".join(line.rstrip("\r\n") for line in self.lines)
         self.text = re.sub(r"(?m)^(#+)\xa0", r"\1 ", bare)  # a no-break space would unmake a heading
 
-        masked = Scanner(self.text).scan()
+        masked = Scanner(self.text, in_vault=bool(vault_of(path.parent) or vault_of(path.resolve().parent))).scan()
         self.markdown, self.markers = parser(plain_text), masked.markers
         self.front_matter, self.unclosed = masked.front_matter, masked.unclosed
-        cuts = [0, *masked.comments, len(self.text)]
-        self.uncommented = " ".join(self.text[start:end] for start, end in zip(cuts[::2], cuts[1::2], strict=True))
         # `body` is what is parsed and shown. `origin` has the source's line number for each of its lines.
         self.body, self.origin = masked.lines, masked.origin
         if plain_text:
@@ -136,7 +143,7 @@ class Article:
             raise Refusal(f"{where}: nested deeper than the limit of {MAX_NESTING // 2 - 1}")
 
         self.titled = len(self.tokens) > 0 and self.tokens[0].tag == "h1"
-        self.own_title = words(self.tokens[1]) if self.titled else setting(self.front_matter, "title")
+        self.own_title = words(self.tokens[1]) if self.titled else masked.title
         self.title = self.own_title or re.sub(r"[-_]+", " ", path.stem)
 
     def read_as_plain_text(self) -> None:
@@ -166,19 +173,21 @@ class Article:
         end = next((i for i, line in enumerate(self.body) if i > start and BOOK_ENDS.match(line)), len(self.body))
         found: list[Passage] = []
         headings: list[tuple[str, str]] = []  # (tag, text), outermost first
-        position, after_picture = 0, False
+        position, after_picture, after_passage = 0, False, False
         for token, inline in zip(self.tokens, [*self.tokens[1:], Token("", "", 0)], strict=False):
             if token.type == "footnote_block_open":
                 break
             if token.type == "heading_open":
                 headings = [*(h for h in headings if h[0] < token.tag), (token.tag, words(inline))]
+            if token.type in ("heading_open", "table_open", "fence", "code_block", "hr"):  # it comes between neighbours
+                after_picture = after_passage = False
             if token.type not in ("paragraph_open", "html_block") or not token.map or not start < token.map[0] < end:
                 continue
             parts = [token] if token.type == "html_block" else inline.children or []
             has_picture = any(p.type == "image" or ("html" in p.type and HTML_PICTURE.search(p.content)) for p in parts)
             text, heading = ("" if token.type == "html_block" else words(inline)), headings[-1][1] if headings else ""
-            if has_picture and found:
-                found[-1] = replace(found[-1], pictured=True)
+            if has_picture and after_passage:
+                found[-1] = replace(found[-1], has_picture=True)
             cited = MAYBE_REFERENCES.fullmatch(heading) and (token.level or CITATION.search(inline.content))
             listed = cited or re.match(r"\[\d+\]", text) or any(REFERENCES.fullmatch(h) for _, h in headings)
             if text and not listed and (plain := prose_share(inline, text, nested=token.level > 0)):
@@ -186,8 +195,10 @@ class Article:
                 indent = re.sub(r"[^\t>]", " ", marks.group()) if marks and token.level else ""
                 line, heading = self.origin[token.map[1] - 1], "" if heading == self.title else heading
                 shown = " ".join(text.split()[:MAX_WORDS])[: 20 * MAX_WORDS]
-                found.append(Passage(shown, heading, line, indent, position, plain, has_picture or after_picture))
-                position += len(text.split())
+                found.append(Passage(shown, heading, line, indent, position, plain, has_picture, after_picture))
+                position, after_passage = position + len(text.split()), True
+            else:
+                after_passage = False
             after_picture = has_picture
         return found
 

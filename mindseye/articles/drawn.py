@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from mindseye.articles import choosing
 from mindseye.articles.article import Article, Passage
-from mindseye.articles.shelf import Picture, stem_for, stem_of
+from mindseye.articles.pictures import Picture, stem_for, stem_of
 from mindseye.console import Refusal, say
 from mindseye.formats.files import cache_folder, digest, file_digest, write_lines
 from mindseye.formats.folders import NoPicture, read_index
@@ -36,7 +37,7 @@ def plan(options: Any, article: Article, marked: list[Passage], more: int) -> li
     """A prompt for each marker, and for `more` passages."""
     passages = article.passages()
     appeal = partial(choosing.concreteness, options.sbert or PRESETS[options.models].sbert, options.device)
-    taken = marked + [passage for passage in passages if passage.pictured]
+    taken = marked + [passage for passage in passages if passage.has_picture]
     places = sorted(marked + (choosing.more(taken, more, passages, appeal) if more else []), key=lambda one: one.line)
     prompts = {place: place.wish for place in places}
     if due := [place for place in places if not place.wish]:
@@ -45,18 +46,18 @@ def plan(options: Any, article: Article, marked: list[Passage], more: int) -> li
         out = wit_images(options, rows, FOR_PROMPTS, "--no-draw")
         answers = zip(due, read_objects(out / "prompts.jsonl"), read_objects(out / "runners-up.jsonl"), strict=True)
         for place, (_, best), (_, others) in answers:
-            shown = [*re.findall(r"!\[([^][]*)", article.uncommented), *prompts.values()]
+            shown = [*re.findall(r"!\[([^][]*)", article.text), *prompts.values()]
             prompts[place] = " ".join(choosing.freshest([best["text"], *others["texts"]], shown).split())
     return list(prompts.items())
 
 
-def make(options: Any, planned: list[tuple[Passage, str]], had: list[Path]) -> list[Picture]:
-    """The same words and seed give the same picture. One that the article has `had` comes only at a marker's words."""
+def make(options: Any, planned: list[tuple[Passage, str]], there: Collection[str]) -> list[Picture]:
+    """The same words and seed give the same picture. One that is `there` comes again only at a marker's words."""
     due, twins, pictures = {}, Counter[str](), []
     for place, prompt in planned:
         twins[prompt] += 1
         due[digest(prompt, twins[prompt])[:8]] = (place, prompt)
-    seeds, stems = count(options.seed), set(map(stem_of, had))
+    seeds, stems = count(options.seed), set(map(stem_of, there))
     while due:
         rows, flags = [{"id": id, "text": due[id][1]} for id in due], ("--method=truncate", f"--seed={next(seeds)}")
         try:

@@ -10,9 +10,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from mindseye.articles import captions, choosing
-from mindseye.articles.article import Article, Passage, inert
+from mindseye.articles.article import Article, Passage, escaped, inert, picture_line
+from mindseye.articles.layout import Layout
 from mindseye.articles.page import for_the_web
-from mindseye.articles.shelf import Picture, Shelf, stem_for
+from mindseye.articles.pictures import Picture, is_ours, stem_for
+from mindseye.articles.sites import Site
 from mindseye.console import Refusal, say
 from mindseye.formats.files import file_digest
 from mindseye.formats.folders import picture_files
@@ -33,15 +35,25 @@ def tidy(name: str) -> str:
     return inert(text).replace("\\", "/").strip("\"'`“”‘’")
 
 
+def must_be_outside(site: Site, folder: Path) -> None:
+    if site.may_publish(folder):
+        advice = f"Move them out of {site.root}, or into .originals at its top, and give --photos their new place"
+        raise Refusal(f"{folder}: {site.generator} may publish originals here, with their GPS positions. {advice}")
+    if site.root.resolve().is_relative_to(folder.resolve()):
+        raise Refusal(f"{folder}: holds the whole site; give --photos a folder of photographs")
+
+
 class Folder:
-    def __init__(self, options: Any, shelf: Shelf) -> None:
-        self.options, self.path, site = options, options.photos, shelf.layout.site
-        files = [file for file in picture_files(self.path) if not shelf.is_ours(file) and os.access(file, os.R_OK)]
+    def __init__(self, options: Any, layout: Layout) -> None:
+        self.options, self.path = options, options.photos
+        if layout.site:
+            must_be_outside(layout.site, self.path)
+        readable = [file for file in picture_files(self.path) if os.access(file, os.R_OK)]
+        files = [file for file in readable if not is_ours(file.name, layout.earlier)]
+        if layout.site:  # a link among them may lead into it
+            for folder in sorted({file.resolve().parent for file in files}):
+                must_be_outside(layout.site, folder)
         self.files = {tidy(file.relative_to(self.path).as_posix()): file for file in files}
-        for folder in sorted({file.parent for file in files}):
-            if site and (site.publishes(folder.resolve()) or site.publishes(Path(os.path.abspath(folder)))):
-                advice = "with any GPS position in them. Move them out of the site, and give --photos their new place"
-                raise Refusal(f"{folder}: {site.generator} publishes these originals, {advice}")
         self.marks = {name: stem_for(file_digest(file))[:8] for name, file in self.files.items()}
 
     def named(self, place: Passage) -> str:
@@ -59,13 +71,13 @@ class Folder:
         return fitting[0]
 
     def unused(self, article: Article, others: Collection[str] = ()) -> dict[str, Path]:
-        """Those that neither it nor the `others` name: by our copy, or as the writer's own picture, or in a marker."""
-        text = "\n".join([unquote(article.uncommented), *others, *(marker.words for marker in article.markers)])
+        """Those that neither it nor the `others` name: by our copy, or as the writer's own picture."""
+        text = "\n".join([unquote(article.text), *others])
         named = {*re.split(r"""[][()<>"'/|?=\n]""", text), *re.findall(r"\b[0-9a-f]{8}(?=(?:[0-9a-f]{4})?\.)", text)}
         return {name: file for name, file in self.files.items() if not named & {self.marks[name], file.name}}
 
-    def plan(self, article: Article, marked: list[Passage], more: int, had: list[Path]) -> list[tuple[Passage, str]]:
-        """A photograph's name for each marker, and `more`. Those that the article has `had` come only by name."""
+    def plan(self, article: Article, marked: list[Passage], more: int, there: list[Path]) -> list[tuple[Passage, str]]:
+        """A photograph's name for each marker, and `more`. One whose copy is `there` comes again only by name."""
         planned = [(place, self.named(place)) for place in marked if place.names_a_file]
         if len(planned) == len(marked) and not more:
             return planned
@@ -75,10 +87,10 @@ class Folder:
         library = Library(Eye(clip, chosen_hardware), options.batch_size or 32, options.keep)
         photos = library.folder(self.path, distinct(list(name_of)))
         names = [name_of[path] for path in photos.paths]
-        free = self.unused(article, [*(file.name for file in had), *(f"{self.marks[name]}." for _, name in planned)])
+        free = self.unused(article, [f"{self.marks[name]}." for _, name in planned])
         spent = {i for i, name in enumerate(names) if name not in free}
         # An original that was saved again, with a caption perhaps, has another digest. It is known by its looks.
-        orphans = [file for file in had if not any(mark in file.name for mark in self.marks.values())]
+        orphans = [file for file in there if not any(mark in file.name for mark in self.marks.values())]
         spent |= {int(i) for alike in library.own_pictures(photos, list(orphans)) for i in alike}
 
         passages = choosing.spread(article.passages(), MOST_PASSAGES)
@@ -97,6 +109,16 @@ class Folder:
             in_order = sorted(range(len(chosen)), key=lambda i: times[i] or "")
             planned += [(passages[columns[i]], names[chosen[i]]) for i in in_order]
         return planned
+
+    def in_their_places(self, article: Article) -> tuple[Article, dict[str, Path]]:
+        """For a preview: the article with each photograph that a marker names, and the originals by their addresses."""
+        lines, originals = [], {}
+        for place in article.marked(article.passages()) if article.markers else []:
+            if place.names_a_file:
+                name = self.named(place)
+                originals[address := f"{stem_for(file_digest(self.files[name]))}.jpg"] = self.files[name]
+                lines.append((place, f"{picture_line(name, address)} *Proposed: {escaped(name)}*"))
+        return Article(article.with_lines(lines), article.path) if lines else article, originals
 
     def make(self, planned: list[tuple[Passage, str]]) -> list[Picture]:
         files, pictures = [self.files[name] for _, name in planned], []

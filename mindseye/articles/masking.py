@@ -6,18 +6,20 @@ so that it is never a passage or a heading. Each line of the result knows the li
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from mindseye.articles.settings import parse_settings
 from mindseye.formats.pictures import SUFFIXES
 
 FRONT_MATTER = re.compile(
     r"""(?:\s|<!--(?s:.*?)-->)*+(?:
       (?P<fence>---|\+\+\+)[ \t]*\n                                 # YAML or TOML, and not two rules with prose between
-      (?:(?=(?:[ \t]*(?:\#.*)?\n)*+[ \t]*[\w"'\[{-][\w"' .\]\n-]{0,200}[:=])(?s:.*?)\n)?
+      (?P<keys>(?=(?:[ \t]*(?:\#.*)?\n)*+[ \t]*[\w"'\[{-][\w"' .\]\n-]{0,200}[:=])(?s:.*?)\n)?
       (?:(?P=fence)|\.\.\.)[ \t]*(?=\n|\Z)
-    | \{\s*"(?s:.*?)\n\}[ \t]*(?=\n|\Z)                             # Hugo's JSON
-    | (?i:title):\ .*(?:\n\w+:.*)+                                  # Pelican's
+    | (?P<json>\{\s*"(?s:.*?)\n\})[ \t]*(?=\n|\Z)                   # Hugo's
+    | (?i:title):\ (?P<pelican>.*)(?:\n\w+:.*)+
     )""",
     re.VERBOSE,
 )
@@ -73,6 +75,14 @@ class Marker:
     words: str
 
 
+def title_in(front: re.Match[str]) -> str:
+    """Front matter that does not parse has none."""
+    suffix = {"---": ".yaml", "+++": ".toml", None: ".json"}[front["fence"]]
+    with suppress(ValueError):
+        return front["pelican"] or parse_settings(front["keys"] or front["json"] or "", suffix).get("title", "")
+    return ""
+
+
 def closers(text: str) -> dict[int, int]:
     """Where each tag that is closed ends, with all that it holds, by where it starts."""
     ends, waiting = {}, defaultdict[str, list[int]](list)
@@ -91,13 +101,12 @@ def closers(text: str) -> dict[int, int]:
 
 
 class Scanner:
-    def __init__(self, text: str, inside_block: bool = False) -> None:
-        self.text, self.inside_block = text, inside_block
+    def __init__(self, text: str, in_vault: bool, inside_block: bool = False) -> None:
+        self.text, self.in_vault, self.inside_block = text, in_vault, inside_block
         self.ends, self.never = closers(text), set[str]()
-        self.at, self.line, self.front_matter = 0, 0, ""
+        self.at, self.line, self.front_matter, self.title = 0, 0, "", ""
         self.lines, self.origin, self.markers = list[str](), list[int](), list[Marker]()
         self.pieces: list[str] = []  # of the line in the making
-        self.comments: list[int] = []  # where each starts and ends
         self.unclosed: int | None = None  # the line of a comment that hides all the rest
 
     def keep(self, end: int) -> None:
@@ -132,6 +141,8 @@ class Scanner:
 
     def comment(self, token: re.Match[str]) -> None:
         opener = token.group().replace(" ", "")
+        if opener == "%%" and not self.in_vault:  # it is Obsidian's alone. Elsewhere it is text, such as %%time
+            return self.keep(token.end())
         closer = self.find(COMMENT_ENDS[opener[:2]], token.end() - 2 * (opener == "<!--"))
         inside = self.text[token.end() : closer.start()] if closer else "\n"
         is_indented = re.match(r"(?: {4}|\t)\s*(?![-+*\s]|\d+[.)])", self.before() + "%")
@@ -142,16 +153,15 @@ class Scanner:
             self.unclosed = self.line
         first = self.line
         self.replace(closer.end() if closer else len(self.text))
-        self.comments += [token.start(), self.at]
         if marker := MARKER.fullmatch(inside):
-            left, right = (at - self.text.rfind("\n", 0, at) - 1 for at in self.comments[-2:])
+            left, right = (at - self.text.rfind("\n", 0, at) - 1 for at in (token.start(), self.at))
             self.markers.append(Marker((first, left), (self.line, right), " ".join((marker[1] or "").split())))
 
     def opaque(self, end: int, is_inline: bool) -> None:
         before, source = self.before(), self.text[self.at : end]
         if self.inside_block:
             return self.keep(self.at + 1)
-        source = "\n".join(Scanner(source, inside_block=True).scan().lines)  # it may hold comments
+        source = "\n".join(Scanner(source, self.in_vault, inside_block=True).scan().lines)  # it may hold comments
         indent = re.sub(r"[^\t>]", " ", re.split(r"[^ \t>*+\d.-]", before)[0]) if before[:1] in " \t>" else ""
         may_show = len(source) < 5000 and "\n\n" not in source and not re.match(r"\$|\\|\W*(highlight|raw)", source)
         if may_show and (files := PICTURE_FILE.findall(source)):  # such as {{< figure src="boat.jpg" >}}
@@ -190,7 +200,7 @@ class Scanner:
     def scan(self) -> Scanner:
         text = self.text
         if not self.inside_block and (front := FRONT_MATTER.match(text)):
-            self.front_matter = front.group()
+            self.front_matter, self.title = front.group(), title_in(front).strip()
             self.replace(front.end())
         while token := TOKEN.search(text, self.at):
             self.keep(token.start())

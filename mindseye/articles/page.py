@@ -2,6 +2,7 @@
 
 import io
 import mimetypes
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,7 +11,8 @@ from xml.etree import ElementTree
 
 from mindseye import pages
 from mindseye.articles.article import Article
-from mindseye.articles.shelf import Shelf, stems_in
+from mindseye.articles.layout import Layout
+from mindseye.articles.pictures import is_ours
 from mindseye.formats.files import cache_folder, file_digest, write_text
 from mindseye.formats.pictures import Unreadable, opened, reduced
 
@@ -61,12 +63,15 @@ def decoded(address: str) -> bytes:
     return b""
 
 
-def embedded(address: str, shelf: Shelf) -> str | None:
+def embedded(address: str, layout: Layout, pending: Mapping[str, bytes | Path]) -> str | None:
     """A picture of the article's site, vault or folder goes into the page. No other file can leak."""
     if address.strip().lower().startswith("data:"):
         return pixels_only(decoded(address)) or drawing_only(decoded(address))
     with suppress(OSError, ValueError):
-        if (file := shelf.find(unquote(address))) and file.stat().st_size < MAX_EMBEDDED_BYTES:
+        file = layout.find(unquote(address)) or pending.get(address.rpartition("/")[2])
+        if isinstance(file, bytes):
+            return pixels_only(file)
+        if file and file.stat().st_size < MAX_EMBEDDED_BYTES:
             return pixels_only(content := file.read_bytes()) or drawing_only(content) or address
     return address
 
@@ -78,14 +83,21 @@ def thumbnail(file: Path) -> str:
     return note.read_text()
 
 
-def article_page(article: Article, shelf: Shelf, unused: dict[str, Path] | None = None) -> str:
+def article_page(
+    article: Article,
+    layout: Layout,
+    pending: Mapping[str, bytes | Path] = frozendict(),
+    unused: Mapping[str, Path] = frozendict(),
+) -> str:
+    """`pending` has, by their names, the pictures that are not in the article's folder yet."""
+
     def checked(tag: str, attribute: str, value: str) -> str | None:
         if (tag, attribute) == ("img", "src"):
-            return embedded(value, shelf)
+            return embedded(value, layout, pending)
         return None if attribute in ("href", "cite") and "data:" in "".join(value.lower().split())[:20] else value
 
     for image in [child for token in article.tokens for child in token.children or [] if child.type == "image"]:
-        if stems_in(str(image.attrs["src"])):
+        if is_ours(str(image.attrs["src"])):
             image.attrs |= {"class": "placed", "title": image.content}
     sanitised = nh3.clean(
         article.markdown.renderer.render(article.tokens, article.markdown.options, article.env),  # type: ignore[attr-defined]
@@ -94,5 +106,7 @@ def article_page(article: Article, shelf: Shelf, unused: dict[str, Path] | None 
         allowed_classes={"img": {"placed"}},
         url_schemes=nh3.ALLOWED_URL_SCHEMES | {"data"},
     )
-    spare = {name: thumbnail(file) for name, file in (unused or {}).items()}
-    return pages.page("article.html", title=article.title, article=article, sanitised=sanitised, spare=spare)
+    spare = {name: thumbnail(file) for name, file in unused.items()}
+    return pages.page(
+        "article.html", title=article.title, article=article, sanitised=sanitised, spare=spare, pending=pending
+    )

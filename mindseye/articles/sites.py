@@ -1,24 +1,20 @@
-"""Which site an article belongs to, and what its generator publishes."""
+"""Which site or Obsidian vault a folder belongs to. Only the folders above it are looked at."""
 
-import re
+import os
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
+
+from mindseye.articles.settings import read_settings
 
 CONFIGS = [f"{name}.{end}" for name in ("hugo", "config") for end in ("toml", "yaml", "yml", "json")]
 HUGO = [*CONFIGS, *(f"config/_default/{name}" for name in CONFIGS)]
 JEKYLL = ["_config.yml", "_config.yaml", "_config.toml"]  # and Hexo
-FOLDERS = {  # the settings that name what is served as it is, and what is built
-    "Hugo": {"staticDir": "static", "publishDir": "public"},
-    "Hexo": {"source_dir": "source", "public_dir": "public"},
-    "Jekyll": {"source": ".", "destination": "_site"},
-}
 
 
-def setting(text: str, name: str) -> str:
-    """A value from front matter or a site's configuration, in YAML, TOML or JSON. The least indented counts."""
-    found = re.findall(rf"""(?im)^([ \t{{]*)"?{name}"? *[:=] *(?:\[?"([^"\n]+)"|\[?'([^'\n]+)'|([^#\n|>]+))""", text)
-    return "".join(min(found, key=lambda parts: len(parts[0]))[1:]).strip(" \t\r,") if found else ""
+def upwards(path: Path) -> list[Path]:
+    """A path and the folders above it, as it was typed. No link is followed."""
+    typed = Path(os.path.abspath(path))
+    return [typed, *typed.parents]
 
 
 @dataclass(frozen=True)
@@ -26,8 +22,6 @@ class Site:
     generator: str
     root: Path
     static: Path  # the folder that the address / stands for
-    built: Path
-    config: str
 
     def serves(self, path: Path) -> bool:
         """Is it copied to the site as it is? Jekyll and Hexo pass over a name that begins with _ or a dot."""
@@ -35,31 +29,28 @@ class Site:
             return False
         return self.generator == "Hugo" or not any(part[0] in "_." for part in path.relative_to(self.static).parts)
 
-    def publishes(self, path: Path) -> bool:
-        """What it serves, what it has built, and what lies among the posts or in another collection."""
-        kinds = ["posts", "drafts", *re.findall(r"(?m)^[ -]+(\w+):? *$", self.config)]
-        among = [self.root / "content"] if self.generator == "Hugo" else [self.static / f"_{one}" for one in kinds]
-        return self.serves(path) or any(map(path.is_relative_to, [self.built, *among]))
-
-    def withholds(self, article: Path, front_matter: str) -> bool:
-        """Is the article a draft, or dated after today?"""
-        is_marked = setting(front_matter, "draft").lower() in ("true", "yes")
-        is_unpublished = setting(front_matter, "published").lower() in ("false", "no")
-        dated = setting(front_matter, "publishDate") or setting(front_matter, "date") or article.name
-        day = re.match(r"\d{4}-\d\d-\d\d", dated)
-        is_early = bool(day and day.group() > date.today().isoformat()) and self.generator != "Hexo"
-        return is_marked or is_unpublished or is_early or "_drafts" in article.resolve().relative_to(self.root).parts
+    def may_publish(self, path: Path) -> bool:
+        """All of the site's folder may be, apart from hidden folders at its top. A link counts at both of its ends."""
+        for one in [*upwards(path), *upwards(path.resolve())]:
+            if one.parent.resolve() == self.root.resolve() and not one.name.startswith("."):
+                return True
+        return path.resolve() == self.root.resolve() or self.serves(path.resolve())
 
 
 def site_of(folder: Path) -> Site | None:
-    roots = (folder.resolve(), *folder.resolve().parents)
-    for root in roots:
-        files = [name for name in (*HUGO, *JEKYLL, "package.json") if (root / name).is_file()]
-        config = "\n".join((root / name).read_text("utf-8-sig", "replace") for name in files)
-        is_hugo = (root / "content").is_dir() and (set(files) & set(HUGO) or (root / "config/_default").is_dir())
-        if is_hugo or set(files) & set(JEKYLL):
-            generator = "Hugo" if is_hugo else "Hexo" if '"hexo"' in config or "\nsource_dir:" in config else "Jekyll"
-            static, built = (root / (setting(config, key) or usual) for key, usual in FOLDERS[generator].items())
-            return Site(generator, root, static.resolve(), built.resolve(), config)
-    plain = [root for root in roots if (root / "_posts").is_dir()]  # Jekyll needs no config
-    return Site("Jekyll", plain[0], plain[0], plain[0] / "_site", "") if plain else None
+    for root in upwards(folder):
+        hugo, jekyll = ([root / name for name in names if (root / name).is_file()] for names in (HUGO, JEKYLL))
+        has_content = (root / "content").is_dir() and (hugo or (root / "config/_default").is_dir())
+        if has_content or any(file.stem == "hugo" for file in hugo):  # many programs have a config.toml
+            return Site("Hugo", root, (root / read_settings(hugo).get("staticdir", "static")).resolve())
+        if jekyll:
+            settings = read_settings([*jekyll, *root.glob("package.json")])
+            if "hexo" in settings or "source_dir" in settings:
+                return Site("Hexo", root, (root / (settings.get("source_dir") or "source")).resolve())
+            return Site("Jekyll", root, (root / read_settings(jekyll).get("source", "")).resolve())
+    plain = [root for root in upwards(folder) if (root / "_posts").is_dir()]  # Jekyll needs no config
+    return Site("Jekyll", plain[0], plain[0].resolve()) if plain else None
+
+
+def vault_of(folder: Path) -> Path | None:
+    return next((root for root in upwards(folder) if (root / ".obsidian").is_dir()), None)

@@ -11,17 +11,14 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from mindseye.articles.article import Article, Passage, marker_line, picture_line
+from mindseye.articles.article import Article, Passage, marker_line, picture_line, read_source
 from mindseye.articles.layout import Layout
-from mindseye.articles.shelf import Shelf
+from mindseye.articles.pictures import put, stem_of
+from mindseye.articles.saving import Copy, Original
 from mindseye.console import Refusal, say
-from mindseye.formats.files import cache_folder, digest, relative, write_text
+from mindseye.formats.files import cache_folder, digest, locked, relative, write_text
 from mindseye.formats.text import parse_json, read_text
 
-# Without the record, their pictures are known by these names: words-1a2b3c4d.jpg, STEM.pictures/0123456789abcdef.png.
-STEM = re.compile(
-    r"[(/]((?:[a-z0-9]+-){0,6}(?=\d*[a-f])[0-9a-f]{8}|(?<=pictures/)[0-9a-f]{16})(?:\.[\w-]+)?\.(?:png|jpg)\b"
-)
 EDIT = re.compile(r"(?im)^[ \t]*([0-9a-f]{8})[ \t]*(take|alt|)[ \t]*:(.*(?:\n(?!\s*(?:#|[0-9a-f]{8}\b|$)).*)*)")
 SETTING = re.compile(r'(?im)^[ \t]*(?:--)?([a-z_-]+)[ \t]*=[ \t]*"?(.*?)"?[ \t\r]*$')
 DRAWN_BY = ("models", "style", "renderer", "size", "steps", "guidance", "best_of", "clip", "seed", "precision")
@@ -44,11 +41,13 @@ class Earlier:
         self.is_due = bool(path) and not self.file("upgraded").exists()
         try:
             self.record = parse_json(path.read_bytes()) if path else {}
-            self.places = self.read(layout.root) if self.is_due else parse_json(self.text_of("upgraded") or "[]")
+            self.places: list[dict[str, Any]] = (
+                self.read(layout.root) if self.is_due else parse_json(self.text_of("upgraded") or "[]")
+            )
         except ValueError, TypeError, KeyError, AttributeError:
             raise Refusal(f"{path}: damaged, or not an earlier mindseye's record; move it away") from None
         files = [one.get("file") for one in [*self.record.get("made", {}).values(), *self.places]]
-        self.stems = {Path(file).stem for file in files if file}
+        self.stems = frozenset(stem_of(file) for file in files if file)
 
     def text_of(self, ending: str) -> str:
         return read_text(file, 50) if (file := self.file(ending)).exists() and file.read_bytes().strip() else ""
@@ -98,11 +97,30 @@ class Earlier:
             added += [(place, line), (Passage("", "", last, place.indent), wish)]
         return Article(article.with_lines(added), article.path)
 
-    def bring_pictures(self, shelf: Shelf) -> None:
+    def bring_pictures(self, layout: Layout) -> None:
         for one in self.places:
             if "file" in one and not self.was_in_place and (file := self.file("pictures") / one["file"]).exists():
-                shelf.put(shelf.layout.picture(file.name), file.read_bytes())
+                put(layout.picture(file.name), file.read_bytes())
 
-    def finish(self, layout: Layout) -> None:
-        if self.is_due or self.places:
-            write_text(self.file("upgraded"), json.dumps(self.places if layout.out else []))
+
+def migrate(layout: Layout) -> Layout | None:
+    """The layout to go on with. None if the old files were read just now: that run draws nothing."""
+    earlier = Earlier(layout)
+    layout = replace(layout, earlier=earlier.stems, out=None if earlier.is_due and earlier.was_in_place else layout.out)
+    if not earlier.is_due and not earlier.places:
+        return layout
+    layout.check()
+    with locked(layout.illustrated):
+        original = None if layout.out else Original(layout)
+        source = original.article if original else Article(read_source(layout.article), layout.article)
+        article = earlier.carried(source, layout) if earlier.places else source
+        earlier.bring_pictures(layout)
+        if original:
+            original.write(article.source)
+        elif earlier.is_due:
+            Copy(layout, made_from="", vouched=earlier.record.get("written", [])).write(article)
+        write_text(earlier.file("upgraded"), json.dumps(earlier.places if layout.out else []))
+    if earlier.is_due:
+        say(f"{layout.illustrated}: upgraded, with its pictures as they were")
+        return None
+    return replace(layout, carried=article.source) if layout.out else layout
