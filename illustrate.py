@@ -214,7 +214,7 @@ def report(layout: Layout, article: Article, pictures: list[Picture], page: Path
         say(f"Line {place.line + 1} has a marker for {place.wish or 'a picture'}")
     say(f"{layout.illustrated}: added {len(pictures)} pictures. To see it, open {relative(page, Path())}")
     if waiting and not layout.out:
-        say(f"Edit or delete its {len(waiting)} markers as you like. The next run puts their pictures in.")
+        say("Move, change or delete the markers as you like. The next run puts their pictures in.")
     if article.unclosed is not None:
         say(f"{layout.illustrated}, line {article.unclosed + 1}: a comment never closes, so the rest is left out")
     report_strays(layout, article)
@@ -227,7 +227,7 @@ def report_strays(layout: Layout, article: Article) -> None:
     if unshown:
         names = ", ".join(f"{name} (in hidden text)" if name in article.text else name for name in unshown)
         folder = relative(layout.images, Path())
-        say(f"{folder} has pictures that this article does not show. Delete those that no other needs: {names}")
+        say(f"{folder} has pictures of ours that this article does not show, though another may: {names}")
     for address, line in addresses_in(article, layout.earlier).items():
         if is_ours(address, layout.earlier) and "//" not in address and not layout.find(address):
             say(f"{layout.illustrated}, line {line + 1}: the file {address} is missing")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -97,9 +98,11 @@ class Layout:
         """The folders that an address may start from. Nothing is searched."""
         bases = [self.article.parent, self.illustrated.parent, self.site.static if self.site else self.root]
         if self.vault:
-            settings = read_settings([*self.vault.glob(".obsidian/app.json")])
-            attachments = settings.get("attachmentfolderpath", "").lstrip("/")
-            bases += [(self.article.parent if attachments.startswith("./") else self.vault) / attachments, self.images]
+            attachments = ""
+            with suppress(OSError, Refusal):  # only the page needs it
+                attachments = read_settings([self.vault / ".obsidian/app.json"]).get("attachmentfolderpath", "")
+            start = self.article.parent if attachments.startswith("./") else self.vault
+            bases += [start / attachments.lstrip("/"), self.images]
         return bases
 
     def find(self, address: str) -> Path | None:

@@ -49,7 +49,7 @@ def addresses_in(article: Article, earlier: frozenset[str]) -> dict[str, int]:
     found: dict[str, int] = {}
     for number, line in enumerate(article.lines):
         for address in ADDRESS.findall(line):
-            if is_ours(address, earlier) or EARLIER.search(address):
+            if is_ours(address, earlier) or ("![" in line and EARLIER.search(address)):
                 found.setdefault(unquote(address), number)
     return found
 
