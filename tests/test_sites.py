@@ -178,6 +178,15 @@ def test_a_link_does_not_hide_originals_in_the_site(link, target, given):
     assert "GPS" in refused(f"illustrate {path} --in-place --photos {given}")
 
 
+def test_a_copy_stays_out_of_any_site_and_of_a_static_folder_beside_one():
+    path = marked(SINGLE)
+    shutil.copy(path, "outside.md"), Path("link").symlink_to(Path("site/content").resolve())
+    for out in ("site/new", "link"):
+        assert "may publish" in refused(f"illustrate outside.md --photos photos --out {out}")
+    Path("site/hugo.toml").write_text("staticDir = '../photos'")
+    assert "GPS" in refused(f"illustrate {path} --in-place --photos photos")
+
+
 @pytest.mark.parametrize(
     ("link", "target", "given"),
     [
@@ -225,6 +234,8 @@ def test_images_and_link_choose_the_folder_and_the_address():
     assert "does not publish" in refused(f"illustrate {path} --in-place --photos photos --images site/art")
     (line,) = illustrated(path, "--images site/art --link 'https://example.org/my art'")
     assert line.endswith(f"(https://example.org/my%20art/{pictures('site/art')[0]})")
+    illustrated(path, "--images site/art --link 'https://example.org/my art'")
+    assert next(Path("site/.mindseye").rglob("*.html")).read_text().count("data:image") == 1
 
 
 def test_the_page_has_a_vaults_pictures_and_none_from_outside():
