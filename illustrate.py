@@ -117,6 +117,8 @@ NO_MATTER = ("article", "out", "photos", "batch_size", "device", "keep")  # to w
 
 def plan(options: Options, layout: Layout, article: Article, photos: found.Folder | None) -> Plan:
     """Every marker gets a picture, and then passages until there are enough. If none does, no model is loaded."""
+    if article.unclosed is not None:
+        say(f"{article.path}, line {article.unclosed + 1}: a comment opens and never closes, so the rest is left out")
     passages, ours = article.passages(), addresses_in(article, layout.earlier)
     marked = article.marked(passages)
     there = len(marked) + len({stem_of(address) for address in ours})
@@ -190,7 +192,8 @@ def write_copy(options: Options, layout: Layout, photos: found.Folder | None) ->
     """A copy follows from the source and the flags alone, so it is made again only when those change."""
     source = Article(layout.carried or read_source(layout.article), layout.article)
     flags = {name: value for name, value in vars(options).items() if name not in NO_MATTER}
-    copy = Copy(layout, made_from=digest(source.text, flags, photos and photos.marks, False))  # as receipts have it
+    made_from = digest(source.text, flags, photos and photos.marks, False)  # stored receipts were made with the False
+    copy = Copy(layout, made_from)
     pictures: list[Picture] = []
     if copy.is_current:
         article = Article(read_source(layout.illustrated), layout.article)
@@ -215,8 +218,6 @@ def report(layout: Layout, article: Article, pictures: list[Picture], page: Path
     say(f"{layout.illustrated}: added {len(pictures)} pictures. To see it, open {relative(page, Path())}")
     if waiting and not layout.out:
         say("Move, change or delete the markers as you like. The next run puts their pictures in.")
-    if article.unclosed is not None:
-        say(f"{layout.illustrated}, line {article.unclosed + 1}: a comment never closes, so the rest is left out")
     report_strays(layout, article)
 
 

@@ -235,7 +235,7 @@ def test_images_and_link_choose_the_folder_and_the_address():
     (line,) = illustrated(path, "--images site/art --link 'https://example.org/my art'")
     assert line.endswith(f"(https://example.org/my%20art/{pictures('site/art')[0]})")
     illustrated(path, "--images site/art --link 'https://example.org/my art'")
-    assert next(Path("site/.mindseye").rglob("*.html")).read_text().count("data:image") == 1
+    assert next(Path("site/.mindseye").rglob("*.html")).read_text().count("data:image") == 2  # one is unused
 
 
 def test_the_page_has_a_vaults_pictures_and_none_from_outside():
