@@ -182,7 +182,7 @@ def test_a_copy_stays_out_of_any_site_and_of_a_static_folder_beside_one():
     path = marked(SINGLE)
     shutil.copy(path, "outside.md"), Path("link").symlink_to(Path("site/content").resolve())
     for out in ("site/new", "link"):
-        assert "may publish" in refused(f"illustrate outside.md --photos photos --out {out}")
+        assert "an --out outside" in refused(f"illustrate outside.md --photos photos --out {out}")
     Path("site/hugo.toml").write_text("staticDir = '../photos'")
     assert "GPS" in refused(f"illustrate {path} --in-place --photos photos")
 
