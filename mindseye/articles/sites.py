@@ -42,7 +42,7 @@ def site_of(folder: Path) -> Site | None:
         hugo, jekyll = ([root / name for name in names if (root / name).is_file()] for names in (HUGO, JEKYLL))
         has_content = (root / "content").is_dir() and (hugo or (root / "config/_default").is_dir())
         if has_content or any(file.stem == "hugo" for file in hugo):  # many programs have a config.toml
-            return Site("Hugo", root, (root / read_settings(hugo).get("staticdir", "static")).resolve())
+            return Site("Hugo", root, (root / (read_settings(hugo).get("staticdir") or "static")).resolve())
         if jekyll:
             settings = read_settings([*jekyll, *root.glob("package.json")])
             if "hexo" in settings or "source_dir" in settings:
