@@ -33,6 +33,12 @@ def test_a_table_as_people_save_it(content):
     assert lines("rows.jsonl") == EXPECTED
 
 
+def test_a_pasted_tables_fence_is_no_row():
+    Path("t.csv").write_text("Here it is:\n\n```csv\ntext,title\nOne,A\n```\n\n")
+    run("prepare table t.csv --out rows.jsonl")
+    assert [row["text"] for row in lines("rows.jsonl")] == ["One"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -42,6 +48,7 @@ def test_a_table_as_people_save_it(content):
         ("id,text\n1,a\n1,b", "t.csv, line 3: id '1' is repeated"),
         ("text,Text,title\na,b,c", "t.csv, line 1: the column text is repeated"),
         ("title,text\n", "t.csv: no row is left"),
+        ("```\ntext,title\na,b\n```\nThat is all.", "t.csv, line 4: text follows"),
     ],
 )
 def test_a_bad_table_costs_no_earlier_rows(content, message):

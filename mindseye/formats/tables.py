@@ -103,6 +103,15 @@ def records(path: Path, lines: list[str], separator: str, skipped: int) -> Itera
         raise Refusal(f"{path}, line {skipped + start + 1}: a broken quote or an overlong field ({error})") from None
 
 
+def without_fence(path: Path, lines: list[str], start: int) -> list[str]:
+    """A table may be pasted with the Markdown fence around it. The closing line is no row."""
+    opened = any(line.startswith("```") for line in lines[:start])
+    ends = [i for i in range(start, len(lines)) if lines[i].strip() == "```"] if opened else []
+    if ends and "".join(lines[ends[-1] + 1 :]).strip():
+        raise Refusal(f"{path}, line {ends[-1] + 1}: text follows the table's closing ```; delete what is no row")
+    return lines[: ends[-1]] if ends else lines
+
+
 def read_table(
     path: Path, layouts: list[list[str]], optional: Sequence[str], dropped: Counter[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
@@ -110,7 +119,7 @@ def read_table(
     text = read_text(path, MAX_FILE_MEGABYTES).replace("\r\r\n", "\r\n")  # as Python's csv writes them on Windows
     lines = io.StringIO(text, newline="").readlines()
     start, separator = find_header(path, lines, layouts, optional)
-    rows = records(path, lines[start:], separator, start)
+    rows = records(path, without_fence(path, lines, start)[start:], separator, start)
     where, names = next(rows)
     header = [column(name) for name in names]
     if repeated := [name for name in header if name and header.count(name) > 1]:
