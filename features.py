@@ -8,8 +8,7 @@
 
 Reads a folder of pictures, or rows that have an image (or, with --captions, a reference). Writes an array with a line
 a row. A row without a readable picture keeps its line, as zeros; the record names it, and later stages leave it out.
-
-retrieve.py has already shown its photographs to CLIP. If that was the same CLIP, its vectors are copied.
+A picture that several rows have is encoded once.
 """
 
 import functools
@@ -22,8 +21,8 @@ from mindseye.console import Batches, ahead, in_bytes, say
 from mindseye.formats.records import Encoded
 from mindseye.models.sources import Source
 from mindseye.stage import cli
-from mindseye.stage.array import ArrayFile, copy_vectors, pictures_of, seen_already
-from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Natural, Precision, PresetName, Speed
+from mindseye.stage import options as flag
+from mindseye.stage.array import ArrayFile, pictures_of
 from mindseye.stage.stage import Stage, staged
 lazy from mindseye.formats.pictures import Unreadable, open_picture
 lazy from mindseye.models.hardware import Hardware
@@ -34,33 +33,6 @@ from tyro.conf import Positional
 lazy import numpy as np
 lazy import torch
 lazy from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Options:
-    source: Positional[Path]
-    """A folder of pictures from render.py or retrieve.py, or rows (.jsonl)."""
-    out: Path
-    """The array (.npy)."""
-    captions: bool = False
-    """Encode each row's first reference with the renderer's text encoder."""
-    models: PresetName | None = None
-    """The preset of models. Default: the one that the source was made with, else paper."""
-    clip: ModelName | None = None
-    """An open_clip architecture, hub name or folder. Default: OpenAI's ViT-B/32, except for pocket."""
-    renderer: ModelName | None = None
-    """With --captions: the diffusers pipeline whose text encoder is used."""
-    look_again: bool = False
-    """Encode retrieve.py's photographs, and do not copy its vectors. Give it if you change how they are encoded."""
-    batch_size: BatchSize = 32
-    """Rows at a time."""
-    workers: Speed[Natural] | None = None
-    """Threads that decode pictures. Default: one a core."""
-    device: Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    precision: Precision = "auto"
-    """auto looks at pictures in half precision where the hardware gains from it. Captions are read in float32."""
-    keep: Keep = False
 
 
 def preprocess(clip: Clip, picture: Path | str) -> Tensor | str:
@@ -93,18 +65,38 @@ def states(batches: Batches[str], source: Source, hardware: Hardware) -> Iterato
         yield list(encoder(captions).half().numpy())  # (captions, 77, 768) for Stable Diffusion 1.5
 
 
+@dataclass(frozen=True)
+class Options:
+    source: Positional[Path]
+    """A folder of pictures from render.py or retrieve.py, or rows (.jsonl)."""
+    out: Path
+    """The array (.npy)."""
+    captions: bool = False
+    """Encode each row's first reference with the renderer's text encoder."""
+    models: flag.PresetName | None = None
+    """The preset of models. Default: the one that the source was made with, else paper."""
+    clip: flag.ModelName | None = None
+    """An open_clip architecture, hub name or folder. Default: OpenAI's ViT-B/32, except for pocket."""
+    renderer: flag.ModelName | None = None
+    """With --captions: the diffusers pipeline whose text encoder is used."""
+    batch_size: flag.BatchSize = 32
+    """Rows at a time."""
+    workers: flag.Speed[flag.Natural] | None = None
+    """Threads that decode pictures. Default: one a core."""
+    device: flag.Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    precision: flag.Precision = "auto"
+    """auto looks at pictures in half precision where the hardware gains from it. Captions are read in float32."""
+    keep: flag.Keep = False
+    again: flag.Again = False
+
+
 def for_inlg(options: Options, stage: Stage) -> None:
     pictures, record = pictures_of(stage, options.source)
     preset = stage.preset(options.models)
     source = stage.model("clip", options.clip or preset.clip)
     stage.runs_on(options.device, options.precision)
-    is_seen = not options.look_again and seen_already(stage, options.source, pictures)
-    if stage.up_to_date():
-        return
-
-    if is_seen:
-        copy_vectors(stage, options.source, pictures, record)
-    else:
+    if not stage.up_to_date():
         hardware = replace(stage.hardware, threads=options.workers or stage.hardware.threads)
         ArrayFile(stage, pictures, source).fill(vectors, hardware, options.batch_size, record)
 

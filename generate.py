@@ -19,17 +19,19 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from mindseye.console import Batches, Refusal, say
-from mindseye.formats.files import write_lines
-from mindseye.formats.records import Finetuned
+from mindseye.formats.files import relative, write_lines
+from mindseye.formats.records import Finetuned, Generated, content
+from mindseye.formats.revisions import must_match
 from mindseye.formats.rows import Row, row_seed
 from mindseye.formats.sentences import FULL_STOP
 from mindseye.models.sources import Source
 from mindseye.networks.tasks import TASKS, Task
 from mindseye.stage import cli
-from mindseye.stage.options import BatchSize, Count, Device, Fraction, Keep, Precision, Seed
+from mindseye.stage import options as flag
 from mindseye.stage.stage import Stage, staged
-from mindseye.stage.writing import features_for, generated_record, source_of
-lazy from mindseye.models.hardware import Hardware, sent
+lazy from mindseye.formats.arrays import Features
+lazy from mindseye.models import checkpoints
+lazy from mindseye.models.hardware import Hardware, to_device
 lazy from mindseye.networks.decoder import Decoder, load_writer, safe_for
 lazy from mindseye.networks.inlg import Writer
 
@@ -37,43 +39,6 @@ from tyro.conf import Positional
 lazy import numpy as np
 lazy import torch
 lazy from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Options:
-    rows: Positional[Path]
-    """Rows (.jsonl) whose texts are the contexts."""
-    model: Path
-    """A folder from finetune.py."""
-    out: Path
-    """The texts (.jsonl)."""
-    features: Path | None = None
-    """The rows' pictures, from features.py or any .npy with a line a row; for a model trained with pictures."""
-    decoding: Literal["greedy", "beam", "nucleus"] | None = None
-    """Default: nucleus with --top-p; beam with --beams or for commongen; else greedy."""
-    beams: Count | None = None
-    """k, for beam. Default: 10."""
-    top_p: Fraction | None = None
-    """For nucleus. Default: 0.9."""
-    seed: Seed = 0
-    """With a row's id, it decides the row's draws."""
-    batch_size: BatchSize = 64
-    """Texts in the making at a time; each beam is one."""
-    device: Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    precision: Precision = "auto"
-    """auto is half precision where the hardware gains from it. A close choice of token may then go the other way."""
-    keep: Keep = False
-
-    def __post_init__(self) -> None:
-        if self.beams and self.beams > 1 and (self.decoding not in (None, "beam") or self.top_p):
-            raise Refusal("--beams is for --decoding beam, and goes with neither another decoding nor --top-p")
-        if self.top_p and self.decoding not in (None, "nucleus"):
-            raise Refusal(f"--top-p is for --decoding nucleus, not {self.decoding}")
-
-
-type Ended = Callable[[list[int]], bool]  # is this text, as token ids, finished?
-type Choose = Callable[[Tensor, list[int]], Tensor]  # (logits, which rows they belong to) -> the next token of each
 
 
 def greedy(logits: Tensor, rows: list[int]) -> Tensor:
@@ -89,6 +54,10 @@ def nucleus(top_p: float, generators: list[torch.Generator], logits: Tensor, row
     draws = torch.stack([torch.rand(1, generator=generators[row]) for row in rows]).to(mass.device)  # (texts, 1)
     place = torch.searchsorted(mass, draws * mass[:, -1:])  # where the draw falls in the nucleus
     return tokens.gather(1, place)[:, 0]
+
+
+type Ended = Callable[[list[int]], bool]  # is this text, as token ids, finished?
+type Choose = Callable[[Tensor, list[int]], Tensor]  # (logits, which rows they belong to) -> the next token of each
 
 
 def decode(decoder: Decoder, choose: Choose, ended: Ended) -> list[list[int]]:
@@ -144,7 +113,7 @@ def beam_search(decoder: Decoder, k: int, ended: Ended) -> list[list[int]]:
         if not beams:
             return [best_first[0].tokens for best_first in finished]
         decoder.select([beam.parent for beam in beams])
-        decoder.advance(sent([beam.tokens[-1] for beam in beams], decoder.logits.device))
+        decoder.advance(to_device([beam.tokens[-1] for beam in beams], decoder.logits.device))
 
 
 def text_of(tokenizer: Any, tokens: list[int], full_stops: int | None) -> tuple[str, bool]:
@@ -171,14 +140,6 @@ class Decoding:
     beams: int = 1
     top_p: float = 0.9
     seed: int = 0
-
-
-def decoding_of(options: Options, task: Task) -> Decoding:
-    if options.decoding == "nucleus" or options.top_p:
-        return Decoding("nucleus", top_p=options.top_p or Decoding.top_p, seed=options.seed)
-    if options.decoding == "beam" or (not options.decoding and (options.beams or task.beams) > 1):
-        return Decoding("beam", beams=options.beams or 10)
-    return Decoding("greedy")
 
 
 def write(writer: Writer, rows: list[Row], v: Tensor | None, task: Task, decoding: Decoding) -> list[str]:
@@ -208,17 +169,91 @@ def texts(
     writer = load_writer(model, hardware)
     for batch in batches:
         pictures = [v for _, v in batch if v is not None]
-        v = sent(np.vstack(pictures), hardware.device) if pictures else None  # (rows, clip_width)
+        v = to_device(np.vstack(pictures), hardware.device) if pictures else None  # (rows, clip_width)
         with hardware.autocast():
             written = write(writer, [row for row, _ in batch], v, task, decoding)
         yield written
 
 
+@dataclass(frozen=True)
+class Options:
+    rows: Positional[Path]
+    """Rows (.jsonl) whose texts are the contexts."""
+    model: Path
+    """A folder from finetune.py."""
+    out: Path
+    """The texts (.jsonl)."""
+    features: Path | None = None
+    """The rows' pictures, from features.py or any .npy with a line a row; for a model trained with pictures."""
+    decoding: Literal["greedy", "beam", "nucleus"] | None = None
+    """Default: nucleus with --top-p; beam with --beams or for commongen; else greedy."""
+    beams: flag.Count | None = None
+    """k, for beam. Default: 10."""
+    top_p: flag.Fraction | None = None
+    """For nucleus. Default: 0.9."""
+    seed: flag.Seed = 0
+    """With a row's id, it decides the row's draws."""
+    batch_size: flag.BatchSize = 64
+    """Texts in the making at a time; each beam is one."""
+    device: flag.Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    precision: flag.Precision = "auto"
+    """auto is half precision where the hardware gains from it. A close choice of token may then go the other way."""
+    keep: flag.Keep = False
+    again: flag.Again = False
+
+    def __post_init__(self) -> None:
+        if self.beams and self.beams > 1 and (self.decoding not in (None, "beam") or self.top_p):
+            raise Refusal("--beams is for --decoding beam, and goes with neither another decoding nor --top-p")
+        if self.top_p and self.decoding not in (None, "nucleus"):
+            raise Refusal(f"--top-p is for --decoding nucleus, not {self.decoding}")
+
+
+def decoding_of(options: Options, task: Task) -> Decoding:
+    if options.decoding == "nucleus" or options.top_p:
+        return Decoding("nucleus", top_p=options.top_p or Decoding.top_p, seed=options.seed)
+    if options.decoding == "beam" or (not options.decoding and (options.beams or task.beams) > 1):
+        return Decoding("beam", beams=options.beams or 10)
+    return Decoding("greedy")
+
+
+def features_for(options: Options, trained: Finetuned, rows: list[Row], stage: Stage) -> Features | None:
+    """The rows' pictures, if the model takes any."""
+    if "clip" not in trained.models and options.features:
+        raise Refusal(f"{options.model}: trained without pictures; leave out --features")
+    if "clip" in trained.models and not options.features:
+        raise Refusal(f"{options.model}: trained with pictures; give --features")
+    if not options.features:
+        return None
+    features = stage.features(options.features, rows, options.rows)
+    must_match(options.features, "CLIP", features.record.models["clip"], trained.models["clip"])
+    stage.note("where the pictures lie", [folder_of(features, options.out), features.record.folder_digest], "any")
+    return features
+
+
+def folder_of(features: Features, out: Path) -> str | None:
+    """Where the pictures themselves are, seen from the texts. The report shows them."""
+    return features.record.folder and relative(features.path.parent / features.record.folder, out.parent)
+
+
+def record_of(trained: Finetuned, features: Features | None, stage: Stage) -> Generated:
+    run = replace(trained.run, group=stage.experiment, task=trained.task)
+    run = run.with_pictures_by(features.record.drawn_by if features else None)
+    if run.retrieved:
+        run = replace(run, name=f"{run.name}, retrieved")
+    left_out = features.left_out if features else {}
+    record = Generated(run=run, left_out=left_out, models=trained.models, model_set=trained.model_set)
+    if features and not trained.shuffled:
+        return replace(record, folder=folder_of(features, stage.out), folder_digest=features.record.folder_digest)
+    return record
+
+
 @staged(writes="file")
 def main(options: Options, stage: Stage) -> None:
+    # Read.
     rows = stage.rows(options.rows, need=["text"])
     trained = stage.record(options.model, Finetuned)
-    features = features_for(stage, trained, options.model, options.features, rows, options.rows)
+    features = features_for(options, trained, rows, stage)
     stage.preset(trained.model_set)  # the model's own decides the precision, whatever made the rows or features
     stage.runs_on(options.device, options.precision)
     task = TASKS[trained.task]
@@ -230,17 +265,25 @@ def main(options: Options, stage: Stage) -> None:
     if stage.up_to_date(", 0 written now"):
         return
 
-    if features and trained.shuffled:  # the control is tested as it was trained
-        features = features.shuffled()
-    rows = features.rows if features else rows
+    # Pair each row with its picture.
+    if features:
+        visual = options.model / "visual.pt"
+        features.must_be((checkpoints.read(visual)["sizes"]["clip_width"],), f"{visual} takes")
+        rows = features.rows  # a row without a picture is left out
+        if trained.shuffled:  # the control is tested as it was trained
+            features = features.shuffled()
     items = [(Row(row.id, row.text), features[[i]] if features else None) for i, row in enumerate(rows)]
-    model, at_a_time = source_of(options.model, trained), max(1, options.batch_size // decoding.beams)
+
+    # Write the texts.
+    model = Source(str(options.model.resolve()), "--model", content(options.model, trained.files))
+    at_a_time = max(1, options.batch_size // decoding.beams)
     written = stage.each(
         texts, items, model, task, decoding, stage.hardware, batch_size=at_a_time, length=lambda item: len(item[0].text)
     )
 
+    # Save.
     lines = [{"id": row.id, "text": text} for row, text in zip(rows, written, strict=True)]
-    stage.save(generated_record(stage, trained, features), lambda draft: write_lines(draft, lines))
+    stage.save(record_of(trained, features, stage), lambda draft: write_lines(draft, lines))
     say(f"{options.out}: {len(rows)} texts, {stage.cache.done_now} written now ({decoding.name})")
     if empty := written.count(""):
         say(f"{empty} of the {len(rows)} texts are empty. The model needs more training: more rows, or more --epochs")

@@ -29,85 +29,9 @@ from mindseye.articles.saving import Copy, Original, SavedMeanwhile
 from mindseye.console import Refusal, say
 from mindseye.formats.files import digest, locked, relative, write_lines, write_text
 from mindseye.stage import cli
-from mindseye.stage.options import (
-    BatchSize,
-    Count,
-    Device,
-    Keep,
-    Natural,
-    NonNegative,
-    Precision,
-    PresetName,
-    check_ranges,
-    declared,
-    width_and_height,
-)  # fmt: skip
+from mindseye.stage import options as flag
 
 from tyro.conf import Positional
-
-
-@dataclass(frozen=True)
-class Options:
-    article: Positional[Path]
-    """Markdown (.md, .mdx, .qmd and the like), or plain text (.txt)."""
-    out: Path | None = None
-    """The folder to write in. Default: the article's."""
-    pictures: Natural | None = None
-    """Add pictures until there are this many. Default: 3 for 1,000 words, if the article has none and no marker."""
-    photos: Path | None = None
-    """Choose among the photographs in this folder, and draw nothing. They are only read."""
-    draw: bool = True
-    """--no-draw writes markers instead of pictures, so that you can read and edit the plan."""
-    in_place: bool = False
-    """Write into the article itself. Use it inside a Hugo, Jekyll or Hexo site."""
-    images: Path | None = None
-    """The folder that the pictures go in. Default: STEM.pictures; in a site, one that is published."""
-    link: str | None = None
-    """What comes before a picture's name in its address, such as /images/boat. Default: what reaches --images."""
-    style: str = ""
-    """One look for all the pictures, such as "pencil sketch"."""
-    size: str | None = None
-    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket; any other --renderer's own."""
-    models: PresetName = "laptop"
-    """laptop and paper use Stable Diffusion. pocket draws pictograms, in seconds."""
-    method: Literal["scene", "zero-shot", "truncate"] = "scene"
-    """How a passage becomes a prompt: see wit_images.py."""
-    llm: str | None = None
-    """A causal language model by hub name or folder, instead of the preset's."""
-    sbert: str | None = None
-    """The sentence encoder that chooses among passages and prompts, instead of the preset's."""
-    renderer: str | None = None
-    """A diffusers pipeline by hub name or folder, or ofa, instead of the preset's."""
-    steps: Count | None = None
-    """Denoising steps. Default: the renderer's own, which is printed: 4 for laptop, 50 for paper, 8 for pocket."""
-    guidance: NonNegative | None = None
-    """How closely a picture follows its prompt. Default: the renderer's own: 8 for laptop, 7.5 for paper."""
-    best_of: Count | None = None
-    """Draw this many for each passage, and keep the one that CLIP finds nearest to its prompt."""
-    clip: str | None = None
-    """The CLIP that chooses pictures and photographs, instead of the preset's."""
-    captioner: str | None = None
-    """The model that writes alt text for a photograph with no caption of its own, instead of the preset's."""
-    seed: Natural = 0
-    """Another seed gives a marker another take; with --photos, the next best photograph."""
-    precision: Precision = "auto"
-    """auto is half precision where the hardware gains from it. Try float32 if pictures come out black."""
-    batch_size: BatchSize | None = None
-    """Pictures at a time. Default: 2 for laptop, 4 for paper, 8 for pocket; 32 photographs."""
-    device: Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    keep: Keep = False
-
-    def __post_init__(self) -> None:
-        check_ranges(self)
-        if self.out and self.in_place:
-            raise Refusal("--in-place writes into the article, and --out a copy of it; give one of them")
-        if self.size:
-            width_and_height(self.size)
-        for option in declared(self):
-            if self.photos and option.name in drawn.FOR_PROMPTS + drawn.FOR_PICTURES and option.value != option.default:
-                raise Refusal(f"{option.flag} is for drawing, and --photos draws nothing")
-
 
 # ---- What is added
 
@@ -232,6 +156,69 @@ def report_strays(layout: Layout, article: Article) -> None:
     for address, line in addresses_in(article, layout.earlier).items():
         if is_ours(address, layout.earlier) and "//" not in address and not layout.find(address):
             say(f"{layout.illustrated}, line {line + 1}: the file {address} is missing")
+
+
+@dataclass(frozen=True)
+class Options:
+    article: Positional[Path]
+    """Markdown (.md, .mdx, .qmd and the like), or plain text (.txt)."""
+    out: Path | None = None
+    """The folder to write in. Default: the article's."""
+    pictures: flag.Natural | None = None
+    """Add pictures until there are this many. Default: 3 for 1,000 words, if the article has none and no marker."""
+    photos: Path | None = None
+    """Choose among the photographs in this folder, and draw nothing. They are only read."""
+    draw: bool = True
+    """--no-draw writes markers instead of pictures, so that you can read and edit the plan."""
+    in_place: bool = False
+    """Write into the article itself. Use it inside a Hugo, Jekyll or Hexo site."""
+    images: Path | None = None
+    """The folder that the pictures go in. Default: STEM.pictures; in a site, one that is published."""
+    link: str | None = None
+    """What comes before a picture's name in its address, such as /images/boat. Default: what reaches --images."""
+    style: str = ""
+    """One look for all the pictures, such as "pencil sketch"."""
+    size: str | None = None
+    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket; any other --renderer's own."""
+    models: flag.PresetName = "laptop"
+    """laptop and paper use Stable Diffusion. pocket draws pictograms, in seconds."""
+    method: Literal["scene", "zero-shot", "truncate"] = "scene"
+    """How a passage becomes a prompt: see wit_images.py."""
+    llm: str | None = None
+    """A causal language model by hub name or folder, instead of the preset's."""
+    sbert: str | None = None
+    """The sentence encoder that chooses among passages and prompts, instead of the preset's."""
+    renderer: str | None = None
+    """A diffusers pipeline by hub name or folder, or ofa, instead of the preset's."""
+    steps: flag.Count | None = None
+    """Denoising steps. Default: the renderer's own, which is printed: 4 for laptop, 50 for paper, 8 for pocket."""
+    guidance: flag.NonNegative | None = None
+    """How closely a picture follows its prompt. Default: the renderer's own: 8 for laptop, 7.5 for paper."""
+    best_of: flag.Count | None = None
+    """Draw this many for each passage, and keep the one that CLIP finds nearest to its prompt."""
+    clip: str | None = None
+    """The CLIP that chooses pictures and photographs, instead of the preset's."""
+    captioner: str | None = None
+    """The model that writes alt text for a photograph with no caption of its own, instead of the preset's."""
+    seed: flag.Natural = 0
+    """Another seed gives a marker another take; with --photos, the next best photograph."""
+    precision: flag.Precision = "auto"
+    """auto is half precision where the hardware gains from it. Try float32 if pictures come out black."""
+    batch_size: flag.BatchSize | None = None
+    """Pictures at a time. Default: 2 for laptop, 4 for paper, 8 for pocket; 32 photographs."""
+    device: flag.Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    keep: flag.Keep = False
+
+    def __post_init__(self) -> None:
+        flag.check_ranges(self)
+        if self.out and self.in_place:
+            raise Refusal("--in-place writes into the article, and --out a copy of it; give one of them")
+        if self.size:
+            flag.width_and_height(self.size)
+        for option in flag.declared(self):
+            if self.photos and option.name in drawn.FOR_PROMPTS + drawn.FOR_PICTURES and option.value != option.default:
+                raise Refusal(f"{option.flag} is for drawing, and --photos draws nothing")
 
 
 def main(options: Options) -> None:

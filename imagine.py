@@ -19,7 +19,7 @@ from mindseye.formats.folders import Entry, read_index
 from mindseye.formats.rows import read_rows
 from mindseye.pages import contact_sheet
 from mindseye.stage import cli
-from mindseye.stage.options import Device, Keep, ModelName, Seed, check_ranges
+from mindseye.stage import options as flag
 
 from tyro.conf import Positional
 
@@ -32,19 +32,20 @@ class Options:
     """A folder from finetune.py."""
     out: Path = Path("out/imagined")
     """The folder for the picture, the text and the page."""
-    renderer: ModelName | None = None
+    renderer: flag.ModelName | None = None
     """A diffusers pipeline by hub name or folder, or ofa. Default: the one that drew the training pictures."""
     photos: Path | None = None
     """Find the picture in this folder of photographs instead of drawing it."""
-    seed: Seed = 0
+    seed: flag.Seed = 0
     """Another seed imagines another picture."""
-    device: Device = "auto"
+    device: flag.Device = "auto"
     """auto is CUDA, else MPS, else the CPU."""
-    keep: Keep = False
+    keep: flag.Keep = False
+    again: flag.Again = False
 
 
 def main(options: Options) -> None:
-    check_ranges(options)
+    flag.check_ranges(options)
     if not options.sentence.strip():
         raise Refusal("the sentence is empty")
     trained, out = records.read(options.model, records.Finetuned), options.out
@@ -60,7 +61,8 @@ def main(options: Options) -> None:
 
     def run(script: str, source: Path, *flags: str) -> None:
         keep = "--keep" if options.keep else "--no-keep"
-        cli.run_script(script, [str(source.absolute()), *flags, f"--device={options.device}", keep])
+        again = "--again" if options.again else "--no-again"
+        cli.run_within(script, [str(source.absolute()), *flags, f"--device={options.device}", keep, again])
 
     shown, with_picture = Entry("1", "", None, status="this model reads text only"), []
     if "clip" in trained.models:

@@ -25,7 +25,7 @@ from pathlib import Path
 
 from mindseye.console import Batches
 from mindseye.stage import cli
-from mindseye.stage.options import BatchSize, Count, Device, Keep, ModelName, PresetName
+from mindseye.stage import options as flag
 from mindseye.stage.scoring import Pairs, PicturePairs, Score, TextPairs, mean
 from mindseye.stage.stage import Stage, staged
 lazy from mindseye.formats.arrays import stacked
@@ -43,43 +43,6 @@ lazy from nltk.stem import PorterStemmer
 lazy from rouge_score.rouge_scorer import RougeScorer
 lazy from rouge_score.tokenizers import DefaultTokenizer
 lazy from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Options:
-    source: Positional[Path]
-    """Texts (.jsonl, or .txt with a text a line); or a folder of pictures, ours or any named by row id."""
-    rows: Path
-    """The rows that they were made for, with references or images."""
-    out: Path
-    """The scores (.json)."""
-    only: tuple[str, ...] = ()
-    """Just these scores. Default: all that apply, except meteor and mauve; coverage for commongen only."""
-    also: tuple[str, ...] = ()
-    """These as well as the default ones, such as meteor (it needs Java) and mauve."""
-    name: str | None = None
-    """What the report calls this run. Default: what its record says, else its file's name."""
-    models: PresetName | None = None
-    """The preset of models. Default: the one that the source was made with, else paper."""
-    clip: ModelName | None = None
-    """For clip_sim: an open_clip architecture, hub name or folder."""
-    lpips: ModelName | None = None
-    """For lpips: alexnet, or a file of its weights in torchvision's layout."""
-    captioner: ModelName | None = None
-    """BLIP, BLIP-2, or a chat model that sees, such as SmolVLM; by hub name or folder."""
-    bertscore: ModelName | None = None
-    """BERTScore's encoder by hub name or folder."""
-    bertscore_layer: Count | None = None
-    """Its layer. Default: the one that BERTScore's authors chose for that model."""
-    sbert: ModelName | None = None
-    """A mean-pooled sentence encoder by hub name or folder."""
-    mauve: ModelName = "openai-community/gpt2-large"
-    """The GPT-2 whose states MAUVE compares."""
-    batch_size: BatchSize = 16
-    """Texts or pictures at a time."""
-    device: Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    keep: Keep = False
 
 
 def shuffled[T](values: list[T]) -> list[T]:
@@ -278,6 +241,44 @@ def score_pictures(name: str, pairs: PicturePairs) -> Score:
 
 FOR_TEXTS = [*OF_A_TEXT, "diversity", "coverage", "bleu_4", "cider", "meteor", "bertscore", "mauve"]
 FOR_PICTURES = ["clip_sim", "lpips", "caption_bertscore", "caption_sbert", "caption_rouge_l"]
+
+
+@dataclass(frozen=True)
+class Options:
+    source: Positional[Path]
+    """Texts (.jsonl, or .txt with a text a line); or a folder of pictures, ours or any named by row id."""
+    rows: Path
+    """The rows that they were made for, with references or images."""
+    out: Path
+    """The scores (.json)."""
+    only: tuple[str, ...] = ()
+    """Just these scores. Default: all that apply, except meteor and mauve; coverage for commongen only."""
+    also: tuple[str, ...] = ()
+    """These as well as the default ones, such as meteor (it needs Java) and mauve."""
+    name: str | None = None
+    """What the report calls this run. Default: what its record says, else its file's name."""
+    models: flag.PresetName | None = None
+    """The preset of models. Default: the one that the source was made with, else paper."""
+    clip: flag.ModelName | None = None
+    """For clip_sim: an open_clip architecture, hub name or folder."""
+    lpips: flag.ModelName | None = None
+    """For lpips: alexnet, or a file of its weights in torchvision's layout."""
+    captioner: flag.ModelName | None = None
+    """BLIP, BLIP-2, or a chat model that sees, such as SmolVLM; by hub name or folder."""
+    bertscore: flag.ModelName | None = None
+    """BERTScore's encoder by hub name or folder."""
+    bertscore_layer: flag.Count | None = None
+    """Its layer. Default: the one that BERTScore's authors chose for that model."""
+    sbert: flag.ModelName | None = None
+    """A mean-pooled sentence encoder by hub name or folder."""
+    mauve: flag.ModelName = "openai-community/gpt2-large"
+    """The GPT-2 whose states MAUVE compares."""
+    batch_size: flag.BatchSize = 16
+    """Texts or pictures at a time."""
+    device: flag.Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    keep: flag.Keep = False
+    again: flag.Again = False
 
 
 @staged(writes="file")

@@ -33,68 +33,10 @@ from mindseye.formats.files import locked
 from mindseye.formats.rows import Row, to_rows
 from mindseye.pocket import data as pocket_data
 from mindseye.stage import cli
-from mindseye.stage.options import Count, Fraction, Keep, PresetName, Private, Seed, Speed, check_ranges
+from mindseye.stage import options as flag
 from mindseye.stage.stage import Stage
 
 from tyro.conf import Positional
-
-
-@dataclass(frozen=True)
-class Options:
-    set: Positional[Literal["wit", "coco", "vist", "activitynet", "rocstories", "commongen", "table", "pocket"]]
-    """See above."""
-    source: Positional[list[Path]]
-    """The published file; for wit, one or more shards; for pocket, the task."""
-    out: Path
-    """The rows (.jsonl); for pocket, a folder."""
-    images: Path | None = None
-    """The folder of photographs, for coco and vist. For table, the default is the table's own folder."""
-    text_column: str | None = None
-    """For table: the column that is the text. Default: text. Columns id, title, heading and image are used too."""
-    reference_column: str | None = None
-    """For table: the column that a model should learn to write. Default: caption, or references."""
-    fraction: Fraction = 1.0
-    """Keep this share of the rows. iNLG's few-shot runs keep 0.01."""
-    seed: Seed = 41
-    """Decides which rows --fraction keeps."""
-    hold_out: Count | None = None
-    """First set up to this many rows aside in STEM.held.jsonl: the same for any seed, and unlike the rest."""
-    models: PresetName | None = None
-    """A preset of models for the later stages to use."""
-    limit: Count | None = None
-    """For wit: stop reading once this many rows have passed the filters. --fraction keeps its share of them."""
-    instance_filter: bool = True
-    """For wit: drop people, cities, films and the paper's other types, by asking Wikipedia and Wikidata."""
-    download: bool = True
-    """For wit: fetch the reference pictures into STEM.images/. Only test rows need them."""
-    contact: Private[str] | None = None
-    """For wit: your e-mail address or web page. Wikimedia wants one in every request."""
-    mirror: Private[str] | None = None
-    """For wit: a mirror of upload.wikimedia.org to fetch pictures from."""
-    wikipedia: Speed[str] = wikimedia.WIKIPEDIA
-    """For wit: English Wikipedia's API."""
-    wikidata: Speed[str] = wikimedia.WIKIDATA
-    """For wit: Wikidata's API."""
-    keep: Keep = False
-
-    def __post_init__(self) -> None:
-        if not self.source or (len(self.source) > 1 and self.set != "wit"):
-            raise Refusal(f"prepare.py {self.set} takes one SOURCE{' or more' if self.set == 'wit' else ''}")
-        if (self.text_column or self.reference_column) and self.set != "table":
-            raise Refusal("--text-column and --reference-column are for prepare.py table")
-        if (self.set in ("coco", "vist")) != bool(self.images) and self.set != "table":
-            raise Refusal("--images, the folder of photographs, goes with coco and vist, which need it, and with table")
-        if self.images and not self.images.is_dir():
-            raise Refusal(f"{self.images}: no such folder")
-        if self.limit and self.set != "wit":
-            raise Refusal("--limit is for prepare.py wit; --fraction keeps a share of any set")
-        if self.set == "pocket" and (self.hold_out or self.fraction < 1):
-            raise Refusal("--hold-out and --fraction are not for prepare.py pocket, which writes its own splits")
-        if self.set == "wit" and (self.instance_filter or self.download) and not self.contact:
-            raise Refusal(
-                "--contact: Wikimedia wants your e-mail address or web page (or --no-instance-filter --no-download)"
-            )
-
 
 Split = tuple[Iterable[Row], Iterable[Row] | None]  # the rows, and those held out
 
@@ -166,8 +108,66 @@ def pocket(options: Options, stage: Stage) -> None:
     stage.save(records.Prepared(model_set=preset), write)
 
 
+@dataclass(frozen=True)
+class Options:
+    set: Positional[Literal["wit", "coco", "vist", "activitynet", "rocstories", "commongen", "table", "pocket"]]
+    """See above."""
+    source: Positional[list[Path]]
+    """The published file; for wit, one or more shards; for pocket, the task."""
+    out: Path
+    """The rows (.jsonl); for pocket, a folder."""
+    images: Path | None = None
+    """The folder of photographs, for coco and vist. For table, the default is the table's own folder."""
+    text_column: str | None = None
+    """For table: the column that is the text. Default: text. Columns id, title, heading and image are used too."""
+    reference_column: str | None = None
+    """For table: the column that a model should learn to write. Default: caption, or references."""
+    fraction: flag.Fraction = 1.0
+    """Keep this share of the rows. iNLG's few-shot runs keep 0.01."""
+    seed: flag.Seed = 41
+    """Decides which rows --fraction keeps."""
+    hold_out: flag.Count | None = None
+    """First set up to this many rows aside in STEM.held.jsonl: the same for any seed, and unlike the rest."""
+    models: flag.PresetName | None = None
+    """A preset of models for the later stages to use."""
+    limit: flag.Count | None = None
+    """For wit: stop reading once this many rows have passed the filters. --fraction keeps its share of them."""
+    instance_filter: bool = True
+    """For wit: drop people, cities, films and the paper's other types, by asking Wikipedia and Wikidata."""
+    download: bool = True
+    """For wit: fetch the reference pictures into STEM.images/. Only test rows need them."""
+    contact: flag.Private[str] | None = None
+    """For wit: your e-mail address or web page. Wikimedia wants one in every request."""
+    mirror: flag.Private[str] | None = None
+    """For wit: a mirror of upload.wikimedia.org to fetch pictures from."""
+    wikipedia: flag.Speed[str] = wikimedia.WIKIPEDIA
+    """For wit: English Wikipedia's API."""
+    wikidata: flag.Speed[str] = wikimedia.WIKIDATA
+    """For wit: Wikidata's API."""
+    keep: flag.Keep = False
+    again: flag.Again = False
+
+    def __post_init__(self) -> None:
+        if not self.source or (len(self.source) > 1 and self.set != "wit"):
+            raise Refusal(f"prepare.py {self.set} takes one SOURCE{' or more' if self.set == 'wit' else ''}")
+        if (self.text_column or self.reference_column) and self.set != "table":
+            raise Refusal("--text-column and --reference-column are for prepare.py table")
+        if (self.set in ("coco", "vist")) != bool(self.images) and self.set != "table":
+            raise Refusal("--images, the folder of photographs, goes with coco and vist, which need it, and with table")
+        if self.images and not self.images.is_dir():
+            raise Refusal(f"{self.images}: no such folder")
+        if self.limit and self.set != "wit":
+            raise Refusal("--limit is for prepare.py wit; --fraction keeps a share of any set")
+        if self.set == "pocket" and (self.hold_out or self.fraction < 1):
+            raise Refusal("--hold-out and --fraction are not for prepare.py pocket, which writes its own splits")
+        if self.set == "wit" and (self.instance_filter or self.download) and not self.contact:
+            raise Refusal(
+                "--contact: Wikimedia wants your e-mail address or web page (or --no-instance-filter --no-download)"
+            )
+
+
 def main(options: Options) -> None:
-    check_ranges(options)
+    flag.check_ranges(options)
     is_pocket = options.set == "pocket"
     if not is_pocket and {options.out.resolve(), held_path(options.out).resolve()} & {
         p.resolve() for p in options.source
@@ -176,7 +176,6 @@ def main(options: Options) -> None:
     with locked(options.out):
         stage = Stage(options, main, options.out, folder=is_pocket)
         stage.note("the source", str(options.source[0]) if is_pocket else options.source)
-        stage.inputs |= dict.fromkeys([] if is_pocket else options.source, "the source")
         stage.model_set = options.models or ("pocket" if is_pocket else None)
         stage.resolved(models=stage.model_set)
         if corrected_by_hand(stage) or is_kept(stage):

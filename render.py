@@ -21,8 +21,8 @@ from typing import Any
 from mindseye.console import Batches
 from mindseye.formats.records import Run
 from mindseye.stage import cli
+from mindseye.stage import options as flag
 from mindseye.stage.drawing import ChosenRenderer, PictureFolder
-from mindseye.stage.options import BatchSize, Count, Device, Keep, ModelName, NonNegative, Precision, PresetName, Seed
 from mindseye.stage.stage import Stage, staged
 lazy from mindseye.networks.renderer import Job, Painter, Picture, Renderer
 
@@ -30,36 +30,7 @@ from tyro.conf import Positional
 lazy import torch
 lazy from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Options:
-    rows: Positional[Path]
-    """Rows (.jsonl) whose texts are the prompts."""
-    out: Path
-    """The folder of pictures."""
-    models: PresetName | None = None
-    """The preset of models. Default: the one that the rows were prepared for, else paper."""
-    renderer: ModelName | None = None
-    """A diffusers text-to-image pipeline by hub name or folder; or ofa, or a folder of OFA's files."""
-    steps: Count | None = None
-    """Denoising steps. Default: the renderer's own, which is printed: 50 for paper, 4 for laptop, 8 for pocket."""
-    guidance: NonNegative | None = None
-    """w in the equation. Default: the renderer's own, which is printed: 7.5 for paper, 8 for laptop, 1.5 for pocket."""
-    size: str | None = None
-    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket; any other --renderer's own."""
-    best_of: Count | None = None
-    """Draw this many for each row, and keep the one that CLIP finds nearest to the text. Default: 1; 16 for OFA."""
-    clip: ModelName | None = None
-    """The CLIP that chooses: an open_clip architecture, hub name or folder."""
-    seed: Seed = 0
-    """With a row's id, it decides the row's noise."""
-    batch_size: BatchSize | None = None
-    """Pictures at a time. Default: 4 for paper, 2 for laptop, 8 for pocket."""
-    device: Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    precision: Precision = "auto"
-    """auto is half precision where the hardware gains from it."""
-    keep: Keep = False
+SETTINGS = {"num_inference_steps", "guidance_scale", "width", "height"}  # any other is left to the library's own loop
 
 
 def denoise(pipeline: Any, prompts: list[str], z: Tensor, steps: int, w: float, generators: Any) -> Iterator[Tensor]:
@@ -105,7 +76,8 @@ def draw(pipeline: Any, prompts: list[str], seeds: list[int], sampling: dict[str
 
     with torch.inference_mode():
         # Other renderers have loops of their own. An LCM has learnt the guidance, and OFA writes image codes in turn.
-        if type(pipeline).__name__ != "StableDiffusionPipeline" or pipeline.unet.config.time_cond_proj_dim:
+        is_plain = type(pipeline).__name__ == "StableDiffusionPipeline" and not pipeline.unet.config.time_cond_proj_dim
+        if not is_plain or sampling.keys() - SETTINGS:
             return pipeline(prompt=prompts, generator=generators, output_type="np", **sampling)
 
         steps, w = sampling.get("num_inference_steps", 50), sampling.get("guidance_scale", 7.5)
@@ -118,6 +90,38 @@ def pictures(batches: Batches[Job], renderer: Renderer) -> Iterator[list[Picture
     painter = Painter(renderer, draw)  # it gives each row its seed, and the next one if a picture comes out blank
     for jobs in batches:
         yield painter.from_prompts(jobs)
+
+
+@dataclass(frozen=True)
+class Options:
+    rows: Positional[Path]
+    """Rows (.jsonl) whose texts are the prompts."""
+    out: Path
+    """The folder of pictures."""
+    models: flag.PresetName | None = None
+    """The preset of models. Default: the one that the rows were prepared for, else paper."""
+    renderer: flag.ModelName | None = None
+    """A diffusers text-to-image pipeline by hub name or folder; or ofa, or a folder of OFA's files."""
+    steps: flag.Count | None = None
+    """Denoising steps. Default: the renderer's own, which is printed: 50 for paper, 4 for laptop, 8 for pocket."""
+    guidance: flag.NonNegative | None = None
+    """w in the equation. Default: the renderer's own, which is printed: 7.5 for paper, 8 for laptop, 1.5 for pocket."""
+    size: str | None = None
+    """WIDTHxHEIGHT in pixels, such as 768x512. Default: 512x512; 64x64 for pocket; any other --renderer's own."""
+    best_of: flag.Count | None = None
+    """Draw this many for each row, and keep the one that CLIP finds nearest to the text. Default: 1; 16 for OFA."""
+    clip: flag.ModelName | None = None
+    """The CLIP that chooses: an open_clip architecture, hub name or folder."""
+    seed: flag.Seed = 0
+    """With a row's id, it decides the row's noise."""
+    batch_size: flag.BatchSize | None = None
+    """Pictures at a time. Default: 4 for paper, 2 for laptop, 8 for pocket."""
+    device: flag.Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    precision: flag.Precision = "auto"
+    """auto is half precision where the hardware gains from it."""
+    keep: flag.Keep = False
+    again: flag.Again = False
 
 
 @staged(writes="folder")

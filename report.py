@@ -28,24 +28,11 @@ from mindseye.models.published import paper_line
 from mindseye.pages.report import POCKET_WARNING, Section, is_pocket, report_page
 from mindseye.pages.tables import EXPORTS, Estimate, Line, Table
 from mindseye.stage import cli
-from mindseye.stage.options import Natural
+from mindseye.stage import options as flag
 from mindseye.stage.stage import Stage, staged
 
 from tyro.conf import Positional
 lazy import numpy as np
-
-
-@dataclass(frozen=True)
-class Options:
-    scores: Positional[list[Path]]
-    """Files from metrics.py. Each is compared with the first, and with iNLG's controls. Records are passed over."""
-    out: Path
-    """The page (.html), or the tables as .csv, .md or .tex."""
-    examples: Natural = 8
-    """Rows that the page shows in full."""
-    keep: bool = False
-    """Subtract scores even if different code made them. A report is always written again."""
-
 
 DRAWS = 1000
 # iNLG without any pictures, without the right ones, and without its contrastive loss.
@@ -207,6 +194,20 @@ def section_of(runs: list[ScoreFile], keep: bool) -> Section:
     if len(groups) > 1:
         tables.append(differences(groups, headings, ids, keep))
     return Section(first.kind, groups, ids, tables)
+
+
+@dataclass(frozen=True)
+class Options:
+    scores: Positional[list[Path]]
+    """Files from metrics.py. Each is compared with the first, and with iNLG's controls. Records are passed over."""
+    out: Path
+    """The page (.html), or the tables as .csv, .md or .tex."""
+    examples: flag.Natural = 8
+    """Rows that the page shows in full."""
+    keep: bool = False
+    """Subtract scores even if different code made them. A report is always written again."""
+    again: bool = False
+    """It changes nothing here, and is accepted so that every stage has it."""
 
 
 @staged(writes="file")

@@ -22,43 +22,17 @@ from pathlib import Path
 
 from mindseye.console import Batches
 from mindseye.stage import cli
+from mindseye.stage import options as flag
 from mindseye.stage.found import FoundFolder, run_name
 from mindseye.stage.library import Library, in_folder
-from mindseye.stage.options import BatchSize, Device, Keep, ModelName, Precision, PresetName
 from mindseye.stage.stage import Stage, staged
 lazy from mindseye.formats.arrays import stacked
 lazy from mindseye.networks.clip import Clip, pooled
-lazy from mindseye.networks.photos import Eye
+lazy from mindseye.networks.photos import LazyClip
 
 from tyro.conf import Positional
 lazy import numpy as np
 lazy from scipy.optimize import linear_sum_assignment
-
-
-@dataclass(frozen=True)
-class Options:
-    rows: Positional[Path]
-    """Rows (.jsonl). A row that has an image never gets that picture, nor a copy of it."""
-    photos: Path
-    """A folder of photographs, with any folders inside it. It is only read."""
-    out: Path
-    """The folder of pictures."""
-    prompts: Path | None = None
-    """Ask with these texts (.jsonl of id and text) instead, such as those from wit_images.py --no-draw."""
-    once: bool = False
-    """Give each photograph to at most one row."""
-    models: PresetName | None = None
-    """The preset of models. Default: the one that the rows were prepared for, else paper."""
-    clip: ModelName | None = None
-    """An open_clip architecture, hub name or folder. Default: OpenAI's ViT-B/32, except for pocket."""
-    batch_size: BatchSize = 32
-    """Photographs at a time."""
-    device: Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    precision: Precision = "auto"
-    """auto looks at the photographs in half precision where the hardware gains from it."""
-    keep: Keep = False
-
 
 FORBIDDEN = -2.0  # below any cosine
 ROWS = 128  # that are compared at a time; the whole table might not fit in memory
@@ -71,9 +45,9 @@ def ask(clip: Clip, title: str, text: str, prompt: str | None) -> tuple[bytes, b
     return clip.texts([prompt])[0].numpy().tobytes(), clip.cuts(prompt)  # as a renderer would read it
 
 
-def questions(batches: Batches[tuple[str, str, str | None]], eye: Eye) -> Iterator[list[tuple[bytes, bool]]]:
+def questions(batches: Batches[tuple[str, str, str | None]], lazy_clip: LazyClip) -> Iterator[list[tuple[bytes, bool]]]:
     for batch in batches:
-        yield [ask(eye.clip, title, text, prompt) for title, text, prompt in batch]
+        yield [ask(lazy_clip.clip, title, text, prompt) for title, text, prompt in batch]
 
 
 def similarities(texts: np.ndarray, photographs: np.ndarray, own: list[np.ndarray]) -> Iterator[np.ndarray]:
@@ -98,6 +72,32 @@ def assigned(similarity: np.ndarray) -> list[int | None]:
     return chosen
 
 
+@dataclass(frozen=True)
+class Options:
+    rows: Positional[Path]
+    """Rows (.jsonl). A row that has an image never gets that picture, nor a copy of it."""
+    photos: Path
+    """A folder of photographs, with any folders inside it. It is only read."""
+    out: Path
+    """The folder of pictures."""
+    prompts: Path | None = None
+    """Ask with these texts (.jsonl of id and text) instead, such as those from wit_images.py --no-draw."""
+    once: bool = False
+    """Give each photograph to at most one row."""
+    models: flag.PresetName | None = None
+    """The preset of models. Default: the one that the rows were prepared for, else paper."""
+    clip: flag.ModelName | None = None
+    """An open_clip architecture, hub name or folder. Default: OpenAI's ViT-B/32, except for pocket."""
+    batch_size: flag.BatchSize = 32
+    """Photographs at a time."""
+    device: flag.Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    precision: flag.Precision = "auto"
+    """auto looks at the photographs in half precision where the hardware gains from it."""
+    keep: flag.Keep = False
+    again: flag.Again = False
+
+
 @staged(writes="folder")
 def main(options: Options, stage: Stage) -> None:
     rows = stage.rows(options.rows, need=[] if options.prompts else ["text"])
@@ -112,11 +112,11 @@ def main(options: Options, stage: Stage) -> None:
     if folder.up_to_date():
         return
 
-    eye = Eye(clip, stage.hardware)
-    library = Library(eye, options.batch_size, options.keep)
+    lazy_clip = LazyClip(clip, stage.hardware)
+    library = Library(lazy_clip, options.batch_size, options.keep, stage.again)
     photos = library.folder(options.photos, files)
     items = [(row.title, row.text, prompts.get(row.id)) for row in rows]
-    vectors, was_cut = zip(*stage.shared.each(questions, items, eye, batch_size=options.batch_size), strict=True)
+    vectors, was_cut = zip(*stage.shared.each(questions, items, lazy_clip, batch_size=options.batch_size), strict=True)
 
     own = library.own_pictures(photos, [row.image for row in rows])
     by_row = similarities(stacked(list(vectors)), photos.vectors, own)

@@ -28,22 +28,8 @@ from mindseye.formats.records import TrainedGill
 from mindseye.models.presets import table
 from mindseye.models.schedules import GillSchedule
 from mindseye.stage import cli
+from mindseye.stage import options as flag
 from mindseye.stage.gill_checkpoint import GillCheckpoint
-from mindseye.stage.options import (
-    Count,
-    Device,
-    Keep,
-    MainMemory,
-    Memory,
-    ModelName,
-    Natural,
-    NonNegative,
-    Positive,
-    Precision,
-    PresetName,
-    Seed,
-    Speed,
-)  # fmt: skip
 from mindseye.stage.stage import Stage, staged
 lazy from mindseye.models import checkpoints, load
 lazy from mindseye.models.hardware import Hardware
@@ -57,58 +43,13 @@ lazy import torch.nn.functional as F
 lazy from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Options:
-    rows: Positional[Path]
-    """Training rows (.jsonl)."""
-    targets: Path
-    """Their captions' states, from features.py --captions or any .npy of (rows, tokens, width)."""
-    val: Path
-    """Validation rows."""
-    val_targets: Path
-    """Their captions' states."""
-    out: Path
-    """The checkpoint (.pt)."""
-    gill: Path | None = None
-    """Start from this checkpoint, ours or GILL's released one. Default: from scratch."""
-    captions_alone: bool = False
-    """Read each row's caption instead of its paragraph, as the original GILL was trained."""
-    models: PresetName | None = None
-    """The preset of models. Default: the one that the targets were made with."""
-    llm: ModelName | None = None
-    """A causal LM by hub name or folder. Default: the checkpoint's, else the preset's."""
-    max_tokens: Memory[Count] | None = None
-    """The most that the LM reads, the eight included. Default: 2048; 128 for pocket."""
-    epochs: Count | None = None
-    """Passes over the rows. Default: 15; 6 for pocket."""
-    batch_size: Memory[Count] | None = None
-    """Rows a step, over all processes together. Default: 16."""
-    rate: Positive | None = None
-    """Adam's learning rate. Default: 3e-4; 1e-3 for pocket."""
-    warmup: Natural | None = None
-    """Steps before the full rate. Default: 0; 10 for pocket."""
-    cache_gb: Speed[MainMemory[NonNegative]] = 6
-    """Main memory, in each process, for keeping the paragraphs' keys and values: all of them or none."""
-    seed: Seed = 0
-    """Decides the first weights and the order of batches."""
-    save_every: Speed[NonNegative] = 300
-    """Seconds between the saves that a killed run resumes from."""
-    device: Device = "auto"
-    """auto is CUDA, else MPS, else the CPU."""
-    precision: Precision = "auto"
-    """auto runs the LM in half precision where the hardware gains from it. What learns is stored in float32."""
-    keep: Keep = False
-
-
-READ_TOKENS = 512  # in one pass over paragraphs. Small groups of like length waste little on padding
-HELD_TOKENS = 4096  # whose keys and values one pass over [IMG] tokens attends to: 2 GB for Vicuna-7B
-
-
 def generation_l2(output: Tensor, target: Tensor) -> Tensor:
     distances = (output.float() - target).norm(dim=-1)  # (rows, 77, width) -> (rows, 77)
     return distances.mean(-1)  # (rows)
 
 
+READ_TOKENS = 512  # in one pass over paragraphs. Small groups of like length waste little on padding
+HELD_TOKENS = 4096  # whose keys and values one pass over [IMG] tokens attends to: 2 GB for Vicuna-7B
 type Pasts = dict[int, Tensor]  # each row's keys and values
 
 
@@ -184,15 +125,14 @@ def rescale(model: GILL, length: Tensor) -> None:
 
 
 def train(
-    model: GILL, split: Split, val: Split, schedule: GillSchedule, hardware: Hardware, options: Options, stage: Stage
-) -> Steps:
+    model: GILL, split: Split, val: Split, inner_rate: float, steps: Steps, hardware: Hardware, is_new: bool
+) -> None:
     embeddings = split.lm.get_input_embeddings()
-    usual_length = (
-        embeddings(torch.arange(embeddings.num_embeddings, device=hardware.device)).float().norm(dim=1).mean()
-    )
+    every_token = torch.arange(embeddings.num_embeddings, device=hardware.device)
+    usual_length = embeddings(every_token).float().norm(dim=1).mean()
     mean = torch.tensor(split.targets.mean())  # (77, width)
     mapper = model.mapper
-    if not options.gill:
+    if is_new:
         rescale(model, usual_length)
         some = split.groups(list(range(len(split.texts)))[:32], HELD_TOKENS)
         g = torch.cat([split.g(model.img.data, group) for group in some])
@@ -204,13 +144,12 @@ def train(
     accelerator = hardware.accelerator()
     optimiser = accelerator.prepare(torch.optim.AdamW([outer, inner], betas=(0.9, 0.95), weight_decay=0.01, fused=True))
 
-    steps = Steps(stage, schedule, len(split.texts), options.seed, options.save_every)
     for step in steps.resumable(optimiser):
         steps.log(generation_l2=backward(model.train(), split, step.examples, accelerator))
 
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.param_groups[0]["lr"] = step.rate  # the paper's is constant
-        optimiser.param_groups[1]["lr"] = step.rate * schedule.inner_rate
+        optimiser.param_groups[1]["lr"] = step.rate * inner_rate
         optimiser.step()
         optimiser.zero_grad()
         rescale(model, usual_length)
@@ -220,7 +159,6 @@ def train(
             steps.log(val_l2=figures["val_l2"])
             if figures["val_l2"] < steps.kept.get("best", {"val_l2": math.inf})["val_l2"]:
                 steps.kept = {"best": figures | {"best_epoch": step.epoch}, "checkpoint": model.stored()}
-    return steps
 
 
 def choose_passes(model: GILL, splits: list[Split], cache_gb: float) -> None:
@@ -238,8 +176,53 @@ def choose_passes(model: GILL, splits: list[Split], cache_gb: float) -> None:
         split.kept = {} if fits else None
 
 
+@dataclass(frozen=True)
+class Options:
+    rows: Positional[Path]
+    """Training rows (.jsonl)."""
+    targets: Path
+    """Their captions' states, from features.py --captions or any .npy of (rows, tokens, width)."""
+    val: Path
+    """Validation rows."""
+    val_targets: Path
+    """Their captions' states."""
+    out: Path
+    """The checkpoint (.pt)."""
+    gill: Path | None = None
+    """Start from this checkpoint, ours or GILL's released one. Default: from scratch."""
+    captions_alone: bool = False
+    """Read each row's caption instead of its paragraph, as the original GILL was trained."""
+    models: flag.PresetName | None = None
+    """The preset of models. Default: the one that the targets were made with."""
+    llm: flag.ModelName | None = None
+    """A causal LM by hub name or folder. Default: the checkpoint's, else the preset's."""
+    max_tokens: flag.Memory[flag.Count] | None = None
+    """The most that the LM reads, the eight included. Default: 2048; 128 for pocket."""
+    epochs: flag.Count | None = None
+    """Passes over the rows. Default: 15; 6 for pocket."""
+    batch_size: flag.Memory[flag.Count] | None = None
+    """Rows a step, over all processes together. Default: 16."""
+    rate: flag.Positive | None = None
+    """Adam's learning rate. Default: 3e-4; 1e-3 for pocket."""
+    warmup: flag.Natural | None = None
+    """Steps before the full rate. Default: 0; 10 for pocket."""
+    cache_gb: flag.Speed[flag.MainMemory[flag.NonNegative]] = 6
+    """Main memory, in each process, for keeping the paragraphs' keys and values: all of them or none."""
+    seed: flag.Seed = 0
+    """Decides the first weights and the order of batches."""
+    save_every: flag.Speed[flag.NonNegative] = 300
+    """Seconds between the saves that a killed run resumes from."""
+    device: flag.Device = "auto"
+    """auto is CUDA, else MPS, else the CPU."""
+    precision: flag.Precision = "auto"
+    """auto runs the LM in half precision where the hardware gains from it. What learns is stored in float32."""
+    keep: flag.Keep = False
+    again: flag.Again = False
+
+
 @staged(writes="file")
 def main(options: Options, stage: Stage) -> None:
+    # Read.
     need = ["text", "references"]
     targets = stage.features(options.targets, stage.rows(options.rows, need), options.rows, "captions")
     preset = stage.preset(options.models)
@@ -257,6 +240,7 @@ def main(options: Options, stage: Stage) -> None:
     if stage.up_to_date():
         return
 
+    # Build.
     if start:
         start.must_fit(renderer.name if encoder else str(options.targets), targets.array.shape[1:], encoder)
     hardware = stage.hardware
@@ -281,8 +265,12 @@ def main(options: Options, stage: Stage) -> None:
         model = GILL(img.shape[1], tokens, out_width, schedule.width, schedule.layers).to(hardware.device)
         model.img.data.copy_(img)
     choose_passes(model, [split, val], options.cache_gb)
-    steps = train(model, split, val, schedule, hardware, options, stage)
 
+    # Train.
+    steps = Steps(stage, schedule, len(texts), options.seed, options.save_every)
+    train(model, split, val, schedule.inner_rate, steps, hardware, is_new=not start)
+
+    # Save.
     best = steps.kept["best"]
     record = TrainedGill(
         text_encoder=encoder, reads_title=schedule.reads_title, max_tokens=max_tokens, cut=sum(map(bool, lost)),

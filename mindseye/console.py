@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from itertools import batched, pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ lazy from tqdm import tqdm
 
 type Batches[T] = list[list[T]]
 BARS = threading.RLock()
+CALLER = ContextVar("CALLER", default="")  # "shell" while a command line runs
 
 
 class Refusal(Exception):
@@ -23,6 +25,11 @@ class Refusal(Exception):
 class OutOfMemory(MemoryError):
     def __init__(self, doing: str, ways: dict[str, str]) -> None:
         self.doing, self.ways = doing, ways  # by flag, the advice that can help
+
+
+def from_python() -> bool:
+    """Was a script's `main` called by other Python code? That code may have replaced any of our functions."""
+    return CALLER.get() != "shell"
 
 
 def rank() -> int:

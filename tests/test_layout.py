@@ -46,6 +46,14 @@ def test_every_script_is_a_stage_and_ships_inside_the_package():
     assert wheel["force-include"] == {f"{stage}.py": f"mindseye/{stage}.py" for stage in STAGES}
 
 
+@pytest.mark.parametrize("stage", [stage for stage in STAGES if stage != "imagine"])  # that one only runs others
+def test_a_script_has_its_idea_by_line_50_and_then_options_and_main(stage):
+    tree = ast.parse((ROOT / f"{stage}.py").read_text())
+    first, *_, last = parts = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    assert isinstance(first, ast.FunctionDef) and first.lineno <= 50 and last.name == "main"
+    assert "Options" in [part.name for part in parts]
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_help_shows_a_command_to_paste(stage, capsys):
     with pytest.raises(SystemExit, match="0"):

@@ -1,4 +1,4 @@
-"""Each released version is taken from git and run. Today's code must open what it stored, and --keep must spare it."""
+"""Each released version is taken from git and run. Today's code must open what it stored, and lose none of it."""
 
 import io
 import os
@@ -16,7 +16,7 @@ from mindseye.networks.clip import Clip
 
 import pytest
 import torch
-from conftest import ROOT, contents, every_stage, lines, run, spy, write_rows
+from conftest import ROOT, contents, every_stage, lines, refused, run, spy, write_rows
 
 
 def run_release(commit, commands):
@@ -32,30 +32,61 @@ def run_release(commit, commands):
     subprocess.run([sys.executable, "release/every_stage.py"], check=True)
 
 
+def later_stages_read(commands):
+    run(commands["texts.jsonl"].replace("--out texts", "--precision float32 --out again"))
+    run(commands["gill"].replace("--out gill", "--out again"))
+    run(commands["model"].replace("--out model", "--out tuned"))
+    assert lines("again.jsonl") == lines("texts.jsonl")
+    run("report scores.json likeness.json --out r.html")
+    assert Path("r.html").read_text().count("data:image/jpeg") >= 4
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", ["0067cb3", "9421a38", "0f2d2c3"])
-def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, model, capsys, monkeypatch):
+@pytest.mark.parametrize("commit", ["0067cb3", "9421a38"])
+def test_outputs_from_before_0_3_are_read_and_never_replaced_without_a_word(commit, model, capsys):
     Path("upgraded").mkdir()
     os.chdir("upgraded")
     commands = every_stage(model)
     if commit == "0067cb3":  # it had no retrieve.py
         del commands["found"]
     run_release(commit, commands.values())
+    before = contents(".")
+    later_stages_read(commands)
+    for name, command in commands.items():
+        assert refused(f"{command} --keep").startswith(f"{name}: made before version 0.3.0")
+    assert all(path.read_bytes() == content for path, content in before.items() if "/." not in f"/{path}")
+    shutil.copytree(".", "../as-released", ignore=shutil.ignore_patterns("release"))
+
+    shutil.rmtree("release")  # the changelog's way to keep them
+    run_release("0f2d2c3", [f"{command} --keep" for command in commands.values()])
+    for command in commands.values():
+        capsys.readouterr()
+        run(f"{command} --keep")
+        assert "(kept from other code)" in capsys.readouterr().out, command
+
+    os.chdir("../as-released")
+    for name, command in commands.items():
+        run(command)
+        assert f"{name}: working again, since it was made before version 0.3.0" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_keep_spares_the_last_releases_outputs_and_nothing_that_has_changed(model, capsys, monkeypatch):
+    Path("upgraded").mkdir()
+    os.chdir("upgraded")
+    commands = every_stage(model)
+    run_release("0f2d2c3", commands.values())
     shutil.copytree(".", "../as-released", ignore=shutil.ignore_patterns("release"))
     before = {path: content for path, content in contents(".").items() if path.suffix != ".json"}
     renamed = [before.pop(path) for path in list(before) if re.search(r"\.(work|seen)/", str(path))]  # by --keep
 
-    run(commands["texts.jsonl"].replace("--out texts", "--precision float32 --out again"))
-    run(commands["gill"].replace("--out gill", "--out again"))
-    assert lines("again.jsonl") == lines("texts.jsonl")
+    later_stages_read(commands)
     for command in commands.values():
         for flag in ("--keep", ""):
             capsys.readouterr()
             run(f"{command} {flag}")
             assert "(kept from other code)" in capsys.readouterr().out, command
     assert before.items() <= contents(".").items() and set(renamed) <= set(contents(".").values())
-    run("report scores.json likeness.json --out r.html")
-    assert Path("r.html").read_text().count("data:image/jpeg") >= 4
 
     calls = spy(monkeypatch, render, "draw")
     write_rows("rows.jsonl", [*lines("rows.jsonl"), {"id": "new", "text": "A fish"}])
@@ -70,8 +101,8 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
 
     os.chdir("../as-released")
     for name, change, why in [
-        ("scores.json", "--name mine", "--name"),
-        ("texts.jsonl", "--beams 2", "--beams"),
+        ("scores.json", "--name mine", "--name, the run's name"),
+        ("texts.jsonl", "--beams 2", "--beams, --decoding"),
         ("gill", "--seed 1", "--seed"),
         ("gill.pt", f"--llm {model('llama')}", "--llm"),
         ("pictures", "--steps 3", "--steps"),
@@ -79,8 +110,6 @@ def test_keep_spares_a_releases_outputs_and_nothing_that_has_changed(commit, mod
         ("model", "", "the content of the features input"),
     ]:
         run(f"{commands[name]} {change} --keep")
-        if commit == "0f2d2c3":  # its records also tell what follows from a flag
-            why = {"--name": "--name, the run's name", "--beams": "--beams, --decoding"}.get(why, why)
         assert f"{name}: working again, since {why} changed" in capsys.readouterr().out
 
 

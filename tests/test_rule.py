@@ -102,7 +102,7 @@ def draw(model):
 
 
 def test_a_flag_counts_however_it_is_read(draw):
-    edit_script("render", "    keep: Keep = False\n", '    keep: Keep = False\n    mood: str = ""\n')
+    edit_script("render", "    keep: flag.Keep = False\n", '    keep: flag.Keep = False\n    mood: str = ""\n')
     edit_script("render", "prompt=row.text,", "prompt=(lambda opts: opts.mood)(options) + row.text,")
     run(draw)
     before = pictures("p")["1"]

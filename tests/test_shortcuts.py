@@ -6,7 +6,7 @@ import finetune
 import pretrain_mapper
 from mindseye.console import ahead
 from mindseye.formats.rows import Row
-from mindseye.models import hardware, load, quick_inference, quick_training, sources
+from mindseye.models import load, quick_inference, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.networks.clip import Clip
 from mindseye.networks.decoder import Decoder, load_writer, safe_for
@@ -18,9 +18,7 @@ from mindseye.stage.steps import Steps
 import numpy as np
 import pytest
 import torch
-from conftest import edit_script, lines, photograph, refused, run, spy, stored, write_rows
-from safetensors.torch import load_file
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from conftest import edit_script, photograph, refused, run, spy, stored, write_rows
 
 FAMILIES = ["gpt2", "bart", "t5"]
 HALF = Hardware(CPU.device, torch.bfloat16)
@@ -31,12 +29,6 @@ BATCH = [
 V = torch.randn(2, 16, generator=torch.Generator().manual_seed(0))[[0, 0, 0, 0, 1, 1]]
 
 
-@pytest.fixture
-def has_bfloat16():
-    if hardware.half_precision(CPU.device) != torch.bfloat16:
-        pytest.skip("this CPU has no bfloat16")
-
-
 def writer_of(folder, kind=Writer):
     torch.manual_seed(0)
     writer = kind(folder)
@@ -44,11 +36,8 @@ def writer_of(folder, kind=Writer):
     return writer.eval()
 
 
-def gradients(writer, on=CPU, passes=1):
-    for _ in range(passes):
-        with on.autocast(), sdpa_kernel(SDPBackend.MATH):  # so that both sides round alike
-            loss = sum(finetune.step_losses(writer, BATCH, V, True).values())
-        loss.backward()
+def gradients(writer):
+    sum(finetune.step_losses(writer, BATCH, V, True).values()).backward()
     return {name: weight.grad for name, weight in writer.named_parameters()}
 
 
@@ -75,47 +64,6 @@ def test_a_pictures_captions_share_a_batch_and_it_is_never_its_own_negative(mode
 def test_a_batch_keeps_eight_pictures():
     rows = [Row(str(n), "", references=["a"] * n) for n in (1, 5, 5, 7, 40)]
     assert [captions_together(rows, batch_size) for batch_size in (4, 39, 40, 400)] == [1, 1, 5, 5]
-
-
-@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
-@pytest.mark.parametrize("on", [CPU, HALF], ids=str)
-def test_quick_training_gives_autograds_gradients_and_adds_them_up(model, request, family, on):
-    if on is HALF:
-        request.getfixturevalue("has_bfloat16")
-    plain, quick = writer_of(model(family)), writer_of(model(family))
-    for layer in [*plain.modules(), *quick.modules()]:
-        if hasattr(layer, "embed_scale"):
-            layer.embed_scale = 2.0
-    quick_training.quicken(quick, on)
-    if on is HALF:  # its eight operations round eight times; the float32 case checks that it is the same function
-        quick_inference.fuse_gelu(plain)
-    expected, found = gradients(plain, on, passes=2), gradients(quick, on, passes=2)
-    for name, gradient in expected.items():
-        assert (found[name] - gradient).norm() <= (1e-4 if on is CPU else 0.01) * gradient.norm() + 1e-3, name
-
-
-def test_a_writer_that_trained_in_half_precision_is_saved_in_float32(model):
-    writer = writer_of(model("bart"))
-    quick_training.quicken(writer, HALF)
-    writer.save(Path("m"))
-    assert {tensor.dtype for tensor in load_file("m/model.safetensors").values()} == {torch.float32}
-
-
-def test_the_smoothed_loss_is_pytorchs():
-    logits, labels = torch.randn(4, 7, requires_grad=True), torch.tensor([0, 6, 6, 2])
-    ours = quick_training.cross_entropy(logits, labels, 0.1)
-    theirs = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
-    torch.testing.assert_close(*[(loss, torch.autograd.grad(3 * loss, logits)) for loss in (ours, theirs)])
-
-
-def test_quick_dropout_is_dropout(model, monkeypatch):
-    torch.manual_seed(0)
-    dropped = quick_training.dropout(torch.ones(1001, 401), 0.1, True, False)
-    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
-    assert [(dropped.flatten()[i::4] == 0).float().mean() for i in range(4)] == pytest.approx([0.1] * 4, abs=0.004)
-    writer, calls = writer_of(model("bart")).train(), spy(monkeypatch, quick_training, "dropout")
-    quick_training.quicken(writer, CPU)
-    assert not torch.equal(writer(BATCH, V)[0], writer(BATCH, V)[0]) and calls
 
 
 def test_losses_are_not_read_at_each_step_and_a_nan_is_never_saved(model, monkeypatch):
@@ -164,19 +112,24 @@ def test_a_beam_that_moves_takes_its_past_and_its_context_with_it(model, family,
 
 
 @torch.no_grad()
-def test_the_quick_pipeline_is_the_plain_one(model, has_bfloat16):
+def test_the_quick_pipeline_is_the_plain_one(model, has_bfloat16, monkeypatch):
     pipeline = load.pipeline(sources.find_renderer(str(model("sd"))), HALF)
-    unet, vae = pipeline.unet, pipeline.vae
+    unet, calls = pipeline.unet, spy(monkeypatch, quick_inference, "attention")
     z, c = torch.randn(2, 4, 64, 64).bfloat16(), torch.randn(2, 5, unet.config.cross_attention_dim).bfloat16()
+    plain = unet(z, 500, c).sample
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    quick_inference.speed_up_pipeline(pipeline, HALF)
+    assert (unet(z, 500, c).sample - plain).norm() < 0.03 * plain.norm() and calls
 
-    def outputs():
-        return unet(z, 500, c).sample, vae.decode(z[..., :9, :7]).sample
 
-    expected = outputs()
-    quick_inference.quicken_pipeline(pipeline, HALF)
-    for quick, plain in zip(outputs(), expected, strict=True):
-        assert (quick - plain).norm() < 0.03 * plain.norm()
-    assert not unet.conv_in.weight.numel() and vae.decoder.up_blocks[0].upsamplers[0].use_conv_transpose
+@pytest.mark.parametrize("has_it", [True, False])
+def test_onednn_gives_the_plain_products_and_is_only_for_a_cpu_with_bfloat16(has_bfloat16, monkeypatch, has_it):
+    layer, x = torch.nn.Linear(8, 4), torch.randn(2, 3, 8)
+    plain = layer(x)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_it})
+    quick_inference.speed_up_inference(layer, CPU)
+    torch.testing.assert_close(layer(x), plain)
+    assert ("forward" in vars(layer)) == has_it
 
 
 def test_attention_in_parts_is_attention():
@@ -208,46 +161,15 @@ def test_the_next_batch_is_started_before_this_one_is_handed_over():
     assert started == [1, 2, 3]
 
 
-@pytest.fixture
-def found(model):
+def test_a_photograph_that_several_rows_chose_is_encoded_once(model, monkeypatch):
     Path("photos").mkdir()
-    for i in range(2):
-        photograph(f"photos/{i}.png", i)
+    photograph("photos/0.png", 0)
     write_rows("r.jsonl", ["A dog", "A cat", "A fish"])
-    run(f"retrieve r.jsonl --photos photos --once --clip {model('clip')} --precision float32 --out found")
-    return f"features found --clip {model('clip')} --precision float32"
-
-
-def test_retrieves_vectors_are_copied_and_are_what_looking_again_gives(found, monkeypatch):
+    run(f"retrieve r.jsonl --photos photos --clip {model('clip')} --out found")
     calls = spy(monkeypatch, Clip, "pixels")
-    run(f"{found} --out f.npy")
-    copied, left_out = np.load("f.npy"), stored("f.npy.json")["left_out"]
-    assert not calls and len(left_out) == 1
-    run(f"{found} --look-again --out f.npy")
-    assert len(calls) == 1 and stored("f.npy.json")["left_out"] == left_out
-    np.testing.assert_allclose(copied, np.load("f.npy"), atol=1e-5)
-
-
-@pytest.mark.parametrize("change", ["clip", "precision", "picture", "vectors"])
-def test_retrieves_vectors_are_not_copied_once_they_might_be_wrong(found, model, monkeypatch, request, change):
-    if change == "precision":
-        request.getfixturevalue("has_bfloat16")
-    if change == "picture":
-        photograph(Path("found", next(line["file"] for line in lines("found/index.jsonl") if line["file"])), 9)
-    if change == "vectors":
-        np.save("found/vectors.npy", np.load("found/vectors.npy") + 1)
-    calls = spy(monkeypatch, Clip, "pixels")
-    run(
-        f"{found} --out f.npy " + {"clip": f"--clip {model('clip-2')}", "precision": "--precision auto"}.get(change, "")
-    )
-    assert calls
-
-
-def test_another_precision_encodes_every_line_again(found, has_bfloat16):
-    run(f"{found} --look-again --out f.npy")
-    exact = np.load("f.npy")
-    run(f"{found} --look-again --precision auto --out f.npy")
-    assert 0 < np.abs(np.load("f.npy") - exact).max() < 0.1 * np.abs(exact).max()
+    run(f"features found --clip {model('clip')} --out f.npy")
+    assert [len(pixels) for _, pixels in calls] == [1]
+    np.testing.assert_allclose(np.load("f.npy"), np.load("found/vectors.npy"), atol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bart"])

@@ -2,10 +2,6 @@
 
 from pathlib import Path
 
-import features
-import finetune
-import render
-
 import numpy as np
 import pytest
 from conftest import edit_script, lines, photograph, run, stored, write_rows
@@ -92,21 +88,3 @@ def test_deleting_the_texts_writes_them_afresh(tune, capsys):
         "0",
         "3",
     ]
-
-
-def test_stages_can_be_called_one_after_another_from_python(model):
-    write_rows("rows.jsonl", [{"text": "a", "references": ["b."]}])
-    render.main(render.Options(Path("rows.jsonl"), Path("p"), "pocket", str(model("sd")), steps=2))
-    features.main(features.Options(Path("p"), Path("f.npy"), clip=str(model("clip"))))
-    for precision in ("auto", "float32"):
-        options = finetune.Options(
-            Path("rows.jsonl"),
-            "custom",
-            Path(precision),
-            Path("f.npy"),
-            lm=str(model("gpt2")),
-            epochs=1,
-            precision=precision,
-        )
-        finetune.main(options)
-        assert stored(f"{precision}/record.json")["complete"]

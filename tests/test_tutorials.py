@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 from mindseye import pocket
 
@@ -68,8 +69,10 @@ def test_the_tutorials_commands_their_python_and_their_exercises_run():
                 write_rows(rows, [row | {"references": row["references"][:4]} for row in lines(rows)[:6]])
     assert all("data:image/jpeg" in Path("out", name, "report.html").read_text() for name in ("wit", "activitynet"))
 
-    for block in blocks(text_of("python"), "python"):
-        exec(block, {})
+    with mock.patch("finetune.contrastive_loss", None):  # the page replaces it, and this puts it back
+        for block in blocks(text_of("python"), "python"):
+            exec(block, {})
+    assert "contrastive" in stored("out/my-loss/record.json")["run"]["curves"]
     assert Image.open("out/gill.png").size == (64, 64) and len(lines("out/mine/index.jsonl")) == 6
 
     def baselines():

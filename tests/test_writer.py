@@ -88,15 +88,17 @@ def test_the_contrastive_loss_reaches_every_block(model, family, blocks):
         assert all(weight.grad.abs().sum() > 0 for weight in block.parameters() if weight.ndim == 2)
 
 
-def test_the_switch(model, data):
+def test_the_switch_counts_epochs_and_not_steps(model, data, monkeypatch):
     def trained(out, flags):
-        run(f"{tune(model)} --features f.npy --out {out} --epochs 3 {flags}")
+        run(f"{tune(model)} --features f.npy --out {out} --epochs 3 --batch-size 4 {flags}")  # two steps an epoch
         return load_file(f"{out}/model.safetensors")["transformer.h.0.mlp.c_fc.weight"]
 
+    steps = spy(monkeypatch, finetune, "step_losses")
     assert not torch.equal(trained("on", "--switch 2"), trained("off", "--contrastive 0"))
+    assert [switched_on for *_, switched_on in steps] == [False] * 4 + [True] * 2 + [False] * 6
     on, off = (stored(f"{out}/record.json")["run"]["curves"] for out in ("on", "off"))
-    assert on["teacher"] == off["teacher"]  # one step an epoch, so the first step with the term shows only afterwards
-    assert [epochs_done for epochs_done, _ in on["contrastive"]] == [3] and "contrastive" not in off
+    assert on["teacher"][:5] == off["teacher"][:5]  # the first step with the term shows only afterwards
+    assert [epochs_done for epochs_done, _ in on["contrastive"]] == [2.5, 3] and "contrastive" not in off
     assert "last epoch is 2" in refused(f"{tune(model)} --features f.npy --out x --epochs 3 --switch 3")
 
 

@@ -1,7 +1,7 @@
 """Time our code beside its peers, on the same inputs: a warm-up, and then three turns for each side.
 
     python tools/benchmark.py --out speed.json
-    python tools/benchmark.py --only features pretrain_mapper finetune generate --past 9421a38
+    python tools/benchmark.py --only features pretrain_mapper finetune generate
     python tools/benchmark.py --device cuda --vicuna
 
 Writes a flat JSON object of ratios of median times; above 1, ours is the faster. The exception is
@@ -185,7 +185,8 @@ def time_score(options: Options, chosen: Hardware) -> dict[str, float]:
         shutil.rmtree("scores", ignore_errors=True)
         for folder in folders:
             with contextlib.redirect_stdout(io.StringIO()):
-                metrics.main(metrics.Options(folder, Path("rows.jsonl"), "scores" / folder, device=options.device))
+                out = "scores" / folder  # with keep, each call uses the real pictures' results, as in a recipe
+                metrics.main(metrics.Options(folder, Path("rows.jsonl"), out, device=options.device, keep=True))
         written = [json.loads(("scores" / folder).read_bytes()) for folder in folders]
         return [[one[part][name] for name in one["scores"] for part in ("scores", "floor")] for one in written]
 

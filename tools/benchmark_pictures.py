@@ -8,7 +8,7 @@ import render
 from mindseye.formats.arrays import stacked
 from mindseye.models import load, presets, sources
 from mindseye.models.hardware import Hardware
-from mindseye.models.quick_inference import quicken_pipeline
+from mindseye.models.quick_inference import speed_up_pipeline
 from mindseye.networks import photos
 
 import baselines
@@ -45,7 +45,7 @@ def time_render(options: Options, chosen: Hardware) -> dict[str, float]:
     stock, device = stable_diffusion(), chosen.device
     stock.to(device).set_progress_bar_config(disable=True)
     ours = load.pipeline(sources.find_renderer("./sd"), chosen)
-    quicken_pipeline(ours, chosen)
+    speed_up_pipeline(ours, chosen)
     noise = torch.randn(1, 4, 64, 64, device=device)  # a seed gives other noise in another precision
 
     @torch.inference_mode()
@@ -68,11 +68,11 @@ def time_photos(options: Options, chosen: Hardware) -> dict[str, float]:
     for i, path in enumerate(paths):
         scene = samples[i % 3].rotate(i).resize((4000, 3000))
         Image.fromarray((np.array(scene) + grain).clip(0, 255).astype(np.uint8)).save(path, quality=92)
-    eye = photos.Eye(sources.find_clip(presets.LAPTOP.clip), chosen)
-    plain = load.clip(eye.source, chosen)[:2]
+    lazy_clip = photos.LazyClip(sources.find_clip(presets.LAPTOP.clip), chosen)
+    plain = load.clip(lazy_clip.source, chosen)[:2]
 
     def ours() -> torch.Tensor:
-        (seen,) = photos.photographs([[photos.Photo("", path) for path in paths]], eye)
+        (seen,) = photos.photographs([[photos.Photo("", path) for path in paths]], lazy_clip)
         return F.normalize(torch.from_numpy(stacked([one.vector for one in seen if not isinstance(one, str)])))
 
     def same(results: dict[str, Any]) -> None:
@@ -110,7 +110,7 @@ def time_openvino(options: Options, chosen: Hardware) -> dict[str, float]:
         compiled.append(openvino.compile_model(converted, "CPU", hint))
     del stock, model, converted
     pipeline = load.pipeline(sources.find_renderer("./sd"), chosen)
-    quicken_pipeline(pipeline, chosen)
+    speed_up_pipeline(pipeline, chosen)
 
     def draw(unet: Any, decoder: Any) -> np.ndarray:
         x = z

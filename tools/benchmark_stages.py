@@ -1,12 +1,10 @@
 """iNLG's stages as the commands that users type, start-up and all, with the paper's models on real rows."""
 
 import functools
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -47,14 +45,6 @@ def run(*command: object) -> float:
     """A script and its arguments. Returns its peak memory in GB."""
     measured = [sys.executable, "-c", MEASURED, sys.executable, *map(str, command)]
     return float(subprocess.run(measured, check=True, stdout=subprocess.PIPE).stdout)
-
-
-@functools.cache
-def checkout(commit: str) -> Path:
-    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall("past", filter="data")
-    return Path("past").resolve()
 
 
 @functools.cache
@@ -121,14 +111,11 @@ def time_stage(stage: str, options: Options, chosen: Hardware) -> dict[str, floa
                 dtype = str(chosen.dtype).removeprefix("torch.")
                 peaks[side] = run(ROOT / "tools/peers.py", stage, *peers, out, chosen.device.type, dtype)
             else:
-                script = (checkout(options.past) if side == "past" else ROOT) / f"{stage}.py"
-                has_precision = "precision: Precision" in script.read_text()  # in 0.2.0, only the trainers have
-                peaks[side] = run(script, *flags, *[f"--precision={options.precision}"] * has_precision)
+                peaks[side] = run(ROOT / f"{stage}.py", *flags, f"--precision={options.precision}")
             return outcome(stage, out)
 
     def sides(count: int) -> Sides:
-        names = ["ours", *["peer"] * options.peers, *["past"] * bool(options.past)]
-        return {side: functools.partial(turn, side, *arguments(stage, count, options)) for side in names}
+        return {side: functools.partial(turn, side, *arguments(stage, count, options)) for side in ("ours", "peer")}
 
     def same(results: dict[str, Any]) -> None:
         """The trainers draw other batches than their peer does, so the tests check those."""
@@ -139,7 +126,7 @@ def time_stage(stage: str, options: Options, chosen: Hardware) -> dict[str, floa
 
     t = race(options, sides(round(ROWS[stage] * options.scale)), same, warm_up=sides(4))
     print("peak memory:", ", ".join(f"{side} {peak:.2f} GB" for side, peak in peaks.items()))
-    return {f"{stage}_vs_{side}": t[side] / t["ours"] for side in t if side != "ours"}
+    return {f"{stage}_vs_peer": t["peer"] / t["ours"]}
 
 
 def compare_texts(results: dict[str, list[str]]) -> None:

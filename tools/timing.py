@@ -42,10 +42,6 @@ class Options:
     """For the stages: BART with ten beams, or GPT-2 and greedy decoding."""
     scale: float = 1
     """For the stages and score: this many times the usual number of rows."""
-    past: str | None = None
-    """For the stages: a commit of this repository to time as well."""
-    peers: bool = True
-    """For the stages: --no-peers leaves only ours and --past."""
     vicuna: bool = False
     """Time GILL at the paper's size, with random weights, and print an epoch's time and memory. Needs a large GPU."""
 

@@ -16,7 +16,7 @@ from mindseye.formats.files import cache_folder, digest, file_digest, write_line
 from mindseye.formats.folders import NoPicture, read_index
 from mindseye.formats.rows import read_objects
 from mindseye.models.presets import PRESETS
-from mindseye.stage.cli import run_script
+from mindseye.stage.cli import run_within
 
 FOR_BOTH = ("models", "precision", "device", "batch_size")
 FOR_PROMPTS = ("method", "llm", "sbert")
@@ -29,7 +29,7 @@ def wit_images(options: Any, rows: list[dict[str, str]], names: tuple[str, ...],
     write_lines(file := out.with_suffix(".jsonl"), rows)
     values = {name.replace("_", "-"): getattr(options, name) for name in (*FOR_BOTH, *names)}
     given = [f"--{name}={value}" for name, value in values.items() if value not in (None, "")]
-    run_script("wit_images", [str(file), f"--out={out}", *given, *flags, "--keep" if options.keep else "--no-keep"])
+    run_within("wit_images", [str(file), f"--out={out}", *given, *flags, "--keep" if options.keep else "--no-keep"])
     return out
 
 

@@ -21,7 +21,7 @@ from mindseye.formats.folders import picture_files
 from mindseye.models.presets import PRESETS
 lazy from mindseye.articles import matching
 lazy from mindseye.models import hardware, sources
-lazy from mindseye.networks.photos import Eye
+lazy from mindseye.networks.photos import LazyClip
 lazy from mindseye.stage.library import Library, distinct
 
 lazy import numpy as np
@@ -84,7 +84,7 @@ class Folder:
         options, name_of = self.options, {file: name for name, file in self.files.items()}
         clip = sources.find_clip(options.clip or PRESETS[options.models].clip)
         say(f"illustrate: on {(chosen_hardware := hardware.choose(options.device, options.precision))}")
-        library = Library(Eye(clip, chosen_hardware), options.batch_size or 32, options.keep)
+        library = Library(LazyClip(clip, chosen_hardware), options.batch_size or 32, options.keep)
         photos = library.folder(self.path, distinct(list(name_of)))
         names = [name_of[path] for path in photos.paths]
         free = self.unused(article, [f"{self.marks[name]}." for _, name in planned])
@@ -94,7 +94,7 @@ class Folder:
         spent |= {int(i) for alike in library.own_pictures(photos, list(orphans)) for i in alike}
 
         passages = choosing.spread(article.passages(), MOST_PASSAGES)
-        merit = matching.fit(library.eye.clip, photos, [*passages, *marked])
+        merit = matching.fit(library.lazy_clip.clip, photos, [*passages, *marked])
         for column, place in enumerate(marked, len(passages)):
             if not place.names_a_file and (left := len(names) - len(spent)):
                 best = matching.select(merit[:, [column]], photos, options.seed % left + 1, spent, np.zeros(1))[-1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mindseye.console import Refusal, batches, say
-from mindseye.formats import records
+from mindseye.formats import records, revisions
 from mindseye.formats.files import digest
 from mindseye.formats.rows import Row, shuffled_partners
 
@@ -54,6 +54,10 @@ class Features:
         if (own := self.array.shape[1:]) != tuple(shape):
             ours, theirs = (" x ".join(map(str, sizes)) for sizes in (own, shape))
             raise Refusal(f"{self.path}: its lines are {ours} wide, and {because} {theirs}")
+
+    def must_be_like(self, training: Features) -> None:
+        revisions.must_match(self.path, "CLIP", self.record.models["clip"], training.record.models["clip"])
+        self.must_be((training.width,), f"those of {training.path} are")
 
     def mean(self) -> np.ndarray:
         """A few lines at a time: the array may be larger than memory."""

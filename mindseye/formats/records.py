@@ -68,6 +68,10 @@ class Run:
     released: bool = False  # drawn with GILL's released checkpoint
     retrieved: bool = False  # its pictures were found among photographs, not drawn
 
+    def with_pictures_by(self, renderer: Model | None) -> Run:
+        is_found = renderer == RETRIEVED
+        return replace(self, drawn_by=renderer.name if renderer and not is_found else None, retrieved=is_found)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared(Record):

@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
+from mindseye.console import Refusal
 from mindseye.formats.files import digest, file_digest
 from mindseye.formats.folders import visible_files
-from mindseye.formats.records import Model
+from mindseye.formats.records import UNKNOWN, Model
 
 # Weights and tokenizers in their own formats; then settings and vocabularies, which share theirs with notes and logs.
 PART_OF_A_MODEL = re.compile(
@@ -36,3 +37,13 @@ def same(one: Model, other: Model) -> bool:
         if {one.revision, other.revision} == {revision(folder), of_every_file}:
             return True
     return False
+
+
+def must_match(path: Path, role: str, made_with: Model, given: Model) -> None:
+    """Refuse a file made with another model, even of equal width. A hub model may have moved on by a commit."""
+    if UNKNOWN in (made_with, given):
+        return
+    on_hub = not given.revision.startswith("files:")
+    if not same(made_with, given) and not (on_hub and made_with.name == given.name):
+        other = given.name if given.name != made_with.name else "what that name holds now"
+        raise Refusal(f"{path}: made with the {role} {made_with.name}, not with {other}")

@@ -16,7 +16,6 @@ import torch
 lazy from accelerate import Accelerator, InitProcessGroupKwargs
 lazy from accelerate.state import AcceleratorState
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 INSTALL_CUDA = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu132"
 
 
@@ -117,16 +116,9 @@ def half_precision(on: torch.device) -> torch.dtype:
     return torch.bfloat16 if on.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
 
 
-def sent(values: Any, device: torch.device) -> torch.Tensor:
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
     """A tensor of them on the device. On CUDA, an ordinary copy would first wait for all the work before it."""
     return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
-
-
-def reuse_memory() -> None:
-    """glibc gives freed memory back to the system at once, and the next batch pays for each page again."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)  # larger blocks would leave holes, and raise the peak
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release(collect: bool = True) -> None:

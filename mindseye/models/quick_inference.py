@@ -1,92 +1,50 @@
-"""Quicker layers for a model that will not be trained, saved or moved again."""
+"""Two patches for a model that will not be trained, saved or moved again. docs/performance.md says what each saves.
 
-import platform
+They apply only on an x86 CPU with bfloat16. On one without it, they were no quicker than PyTorch's own.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
-from mindseye.models.hardware import Hardware, release, reuse_memory
+from mindseye.models.hardware import Hardware
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# PyTorch ships two libraries of matrix products for x86. In float32, its default runs at half speed on AMD's CPUs.
-# The other is oneDNN.
-ONEDNN: Any = torch.ops.mkldnn
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-SCORES = 2**20  # of attention at a time: 2 MB, as two cores have beside them
+SCORES = 2**20  # attention scores in a chunk, sized to fit a CPU cache of 2 MB
 
 
-def quicken(model: nn.Module, hardware: Hardware, pack: bool = False) -> None:
-    """Its linear layers take the hardware's precision for good. Call the model under `hardware.autocast()`.
-
-    `pack` lays each matrix out for oneDNN once, and not at each call. That pays when a call has few tokens.
-    """
-    reuse_memory()
-    fuse_gelu(model.requires_grad_(False))
-    for layer in round_matrices(model, hardware.dtype):
-        if HAS_ONEDNN and hardware.device.type == "cpu":
-            use_onednn(layer, pack)
+def applies_to(hardware: Hardware) -> bool:
+    return hardware.device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def round_matrices(model: nn.Module, dtype: torch.dtype) -> list[Any]:
-    """Returns the linear layers, which are frozen and in that precision from now on."""
-    layers: list[Any] = [layer for layer in model.modules() if type(layer).__name__ in ("Linear", "Conv1D")]
-    for layer in layers:
-        layer.weight = nn.Parameter(layer.weight.to(dtype), False)  # a tied embedding stays as it is
-        layer.to(dtype)
-    return layers
+def speed_up_inference(model: nn.Module, hardware: Hardware) -> None:
+    """PyTorch ships two libraries of matrix products. On AMD's CPUs, oneDNN is twice as fast as the default."""
+    model.requires_grad_(False)
+    if applies_to(hardware) and hardware.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                use_onednn(layer)
 
 
-def use_onednn(layer: Any, pack: bool) -> None:
+def use_onednn(layer: Any) -> None:
     weight, bias = layer.weight, layer.bias
-    if not isinstance(layer, nn.Linear):  # GPT-2's Conv1D is a linear layer whose matrix is stored turned
-        if not pack:
-            return
-        weight = weight.T.contiguous()
-    if pack:
-        weight = ONEDNN._reorder_linear_weight(weight, 64)
-        layer.weight = nn.Parameter(layer.weight.new_empty(0), False)
-    layer.forward = lambda x: ONEDNN._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
+    layer.forward = lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def quicken_pipeline(pipeline: Any, hardware: Hardware) -> None:
-    """For a CPU with bfloat16. The UNet's matrices and kernels are packed, and attention stays in the cache."""
-    is_bfloat16_cpu = hardware.device.type == "cpu" and hardware.dtype == torch.bfloat16
-    if not (HAS_ONEDNN and is_bfloat16_cpu and getattr(pipeline, "unet", None)):
+def speed_up_pipeline(pipeline: Any, hardware: Hardware) -> None:
+    """In bfloat16, the UNet computes its attention in chunks. For a CPU with AMX, PyTorch has such a kernel itself."""
+    unet, has_amx = getattr(pipeline, "unet", None), torch.cpu.get_capabilities().get("amx_bf16")
+    if not (unet and applies_to(hardware) and hardware.dtype == torch.bfloat16) or has_amx:
         return
-    quicken(pipeline.unet, hardware, pack=True)
-    for layer in pipeline.unet.modules():
-        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and layer.kernel_size == (3, 3):
-            pack_convolution(layer)
-    if not torch.cpu.get_capabilities().get("amx_bf16"):  # for that, PyTorch has an attention of its own
-        Replacing(F.scaled_dot_product_attention, attention).within(pipeline.unet)
-    if type(getattr(pipeline, "vae", None)).__name__ == "AutoencoderKL":
-        quicken_decoder(pipeline.vae.decoder)
 
+    def forward(*arguments: Any, **settings: Any) -> Any:
+        with ChunkedAttention():
+            return type(unet).forward(unet, *arguments, **settings)
 
-def quicken_decoder(decoder: Any) -> None:
-    """Doubling each pixel and then a 3 x 3 kernel is one transposed 4 x 4 kernel, with 4 products in place of 9."""
-    for block in decoder.up_blocks:  # each one's tensors are too large to reuse what was freed before it
-        block.register_forward_pre_hook(lambda *_: release(collect=False))
-    for layer in list(decoder.modules()):
-        if type(layer) is nn.SiLU:  # here it always follows a norm, whose output nothing else reads
-            layer.inplace = True
-        if type(layer).__name__ == "Upsample2D":
-            small = F.pad(layer.conv.weight.float(), (1, 1, 1, 1))
-            kernel = F.avg_pool2d(small, 2, stride=1, divisor_override=1).flip(2, 3).transpose(0, 1)
-            conv = nn.ConvTranspose2d(layer.channels, layer.out_channels, 4, stride=2, padding=1, device="meta")
-            conv.weight = nn.Parameter(kernel.to(layer.conv.weight.dtype, memory_format=torch.channels_last), False)
-            conv.bias = layer.conv.bias
-            layer.conv, layer.use_conv_transpose = conv, True
-
-
-def pack_convolution(layer: Any) -> None:
-    settings = layer.padding, layer.stride, layer.dilation, layer.groups
-    kernel = ONEDNN._reorder_convolution_weight(layer.weight, *settings)
-    layer.weight = nn.Parameter(layer.weight.new_empty(0), False)
-    layer.forward = lambda x: ONEDNN._convolution_pointwise(x, kernel, layer.bias, *settings, "none", [], "")
+    unet.forward = forward
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
@@ -100,26 +58,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Ten
     return torch.stack(outputs)
 
 
-class Replacing(TorchFunctionMode):
-    """A model's code calls a function of PyTorch's, and gets ours."""
+class ChunkedAttention(TorchFunctionMode):
+    """Within it, a call of PyTorch's attention goes to ours."""
 
-    def __init__(self, theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
-        super().__init__()
-        self.theirs, self.ours = theirs, ours
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), settings: Any = None) -> Any:
-        return (self.ours if function is self.theirs else function)(*arguments, **settings or {})
-
-    def within(self, model: Any) -> None:
-        def forward(*arguments: Any, **settings: Any) -> Any:
-            with self:
-                return type(model).forward(model, *arguments, **settings)
-
-        model.forward = forward
-
-
-def fuse_gelu(model: nn.Module) -> None:
-    """GPT-2 spells this function out in eight operations, and PyTorch has it as one."""
-    for layer in model.modules():
-        if type(layer).__name__ == "NewGELUActivation":
-            layer.forward = nn.GELU("tanh").forward  # type: ignore[method-assign]
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        chosen = attention if function is F.scaled_dot_product_attention else function
+        return chosen(*args, **kwargs or {})

@@ -12,7 +12,7 @@ from mindseye import pocket
 from mindseye.console import Refusal, causes, needing_memory, out_of_memory
 from mindseye.formats import revisions
 from mindseye.formats.files import cache_folder, digest, remembered
-from mindseye.formats.records import UNKNOWN, Model
+from mindseye.formats.records import Model
 from mindseye.formats.text import parse_json
 from mindseye.models.downloads import announce, hub
 from mindseye.models.presets import OPENAI_CLIPS
@@ -175,13 +175,3 @@ def find_for(role: str, name: str) -> Source:
     """The model that the flag of that name gives."""
     special = {"renderer": find_renderer, "clip": find_clip, "lpips": find_alexnet}
     return special[role](name) if role in special else find(name, f"--{role}")
-
-
-def must_match(path: Path, role: str, made_with: Model, given: Model) -> None:
-    """Refuse a file made with another model, even of equal width. A hub model may have moved on by a commit."""
-    if UNKNOWN in (made_with, given):
-        return
-    on_hub = not given.revision.startswith("files:")
-    if not revisions.same(made_with, given) and not (on_hub and made_with.name == given.name):
-        other = given.name if given.name != made_with.name else "what that name holds now"
-        raise Refusal(f"{path}: made with the {role} {made_with.name}, not with {other}")

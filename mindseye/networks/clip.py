@@ -10,7 +10,7 @@ from itertools import batched
 from mindseye.formats.sentences import sentences
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU, Hardware
-from mindseye.models.quick_inference import quicken
+from mindseye.models.quick_inference import speed_up_inference
 from mindseye.models.sources import Source
 
 import torch
@@ -28,7 +28,7 @@ class Clip:
         self.model, self.preprocess, self.tokenizer = load.clip(sources.find_clip(source), hardware)
         self.hardware, self.device = hardware, hardware.device
         for name, part in self.model.named_children():  # texts are read in float32
-            quicken(part, hardware if name == "visual" else Hardware(hardware.device))
+            speed_up_inference(part, hardware if name == "visual" else Hardware(hardware.device))
 
     @torch.no_grad()
     def pixels(self, pixels: Tensor) -> Tensor:

@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from mindseye.models import load
-from mindseye.models.hardware import CPU, Hardware, sent
-from mindseye.models.quick_inference import quicken
+from mindseye.models.hardware import Hardware, to_device
+from mindseye.models.quick_inference import speed_up_inference
+from mindseye.models.rounding import centre_logits, round_matrices
 from mindseye.models.sources import Source
 from mindseye.networks.inlg import Visual, Writer
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def safe_for(model: Source, hardware: Hardware) -> Hardware:
@@ -22,27 +23,16 @@ def safe_for(model: Source, hardware: Hardware) -> Hardware:
 
 def load_writer(model: Source, hardware: Hardware) -> Writer:
     """From a folder of finetune.py's, for writing only. Call it under `hardware.autocast()`."""
-    writer, is_half = Writer(model, hardware.device, hardware.dtype), hardware.dtype != torch.float32
-    if is_half and not writer.seq2seq:
-        keep_logits_fine(writer.lm, model)
-    quicken(writer.lm, hardware, pack=is_half)  # in float32, packed copies would raise the peak of memory
+    if load.config(model).is_encoder_decoder:
+        writer = Writer(model, hardware.device, hardware.dtype)
+    else:  # as in training, GPT-2's layer norms stay in float32, and its logits are centred before they are rounded
+        writer = Writer(model, hardware.device)
+        centre_logits(writer.lm.requires_grad_(False), hardware.dtype)
+        round_matrices(writer.lm, hardware.dtype)
+    speed_up_inference(writer.lm, hardware)
     if (visual := Path(model.name, "visual.pt")).exists():
         writer.visual = Visual.read(visual).to(hardware.device, hardware.dtype)
     return writer
-
-
-def keep_logits_fine(lm: Any, model: Source) -> None:
-    """GPT-2's logits are all near -100, where bfloat16 counts in halves.
-
-    Taking the mean word from each word moves them all by the same amount, towards 0, and changes no probability.
-    That, and the layer norms that make them so large, need the weights as they were before rounding.
-    """
-    exact = load.pretrained(model, "AutoModelForCausalLM", CPU.device).requires_grad_(False)
-    words = exact.get_output_embeddings().weight
-    lm.get_output_embeddings().weight = nn.Parameter((words - words.mean(0)).to(lm.device, lm.dtype))
-    for name, norm in exact.named_modules():
-        if isinstance(norm, nn.LayerNorm):
-            lm.get_submodule(name).float().load_state_dict(norm.state_dict())
 
 
 class Decoder:
@@ -81,7 +71,7 @@ class Decoder:
         """Go on with these texts only. One may be named twice, when a beam forks."""
         if texts == list(range(len(self.mask))):
             return
-        index, rows = sent(texts, self.mask.device), [self.rows[text] for text in texts]
+        index, rows = to_device(texts, self.mask.device), [self.rows[text] for text in texts]
         if self.seq2seq and rows == self.rows:  # beams have only swapped places with others of the same context
             self.cache.self_attention_cache.reorder_cache(index)
             return

@@ -5,7 +5,7 @@ from itertools import batched
 
 from mindseye.models import load, sources
 from mindseye.models.hardware import CPU, Hardware
-from mindseye.models.quick_inference import quicken
+from mindseye.models.quick_inference import speed_up_inference
 from mindseye.models.sources import Source
 
 import torch
@@ -26,7 +26,7 @@ class TokenEncoder:
         self.layer, self.limit, self.lead = layer, limit, lead
         self.tokenizer = load.tokenizer(source, may_chat=False)
         self.model = load.pretrained(source, "AutoModel", device)
-        quicken(self.model, Hardware(device))
+        speed_up_inference(self.model, Hardware(device))
         if self.model.config.model_type in ("bert", "roberta", "deberta"):  # the later layers are never looked at
             del self.model.encoder.layer[layer:]
 

@@ -14,7 +14,7 @@ from typing import Any
 from mindseye.console import Refusal, listed, say
 from mindseye.formats.rows import Row
 from mindseye.models import checkpoints, load, sources
-from mindseye.models.hardware import CPU, sent
+from mindseye.models.hardware import CPU, to_device
 from mindseye.models.sources import Source
 
 import torch
@@ -133,7 +133,7 @@ class Writer(nn.Module):
 
     def predict(self, batch: list[Example], inputs: dict[str, Tensor], scored: list[tuple[int, int]]) -> Prediction:
         """`scored` has, for each target token, the sequence and the position that predict it."""
-        sequences, positions = sent(scored, self.lm.device).T
+        sequences, positions = to_device(scored, self.lm.device).T
 
         # The output layer is a third of GPT-2's work. So a hook catches the last layer's states on their way into
         # it, and lets only the scored positions through.
@@ -145,7 +145,7 @@ class Writer(nn.Module):
 
         with self.lm.get_output_embeddings().register_forward_pre_hook(keep_scored):
             logits = self.lm(**inputs, use_cache=False).logits
-        labels = sent([token for example in batch for token in example.target], self.lm.device)
+        labels = to_device([token for example in batch for token in example.target], self.lm.device)
         if self.visual is None:
             return logits, labels, None
 
@@ -199,4 +199,4 @@ class Writer(nn.Module):
         unpadded = [torch.tensor(row, dtype=torch.long) for row in rows]
         ids = pad_sequence(unpadded, batch_first=True, padding_side=side)
         mask = pad_sequence([torch.ones_like(row) for row in unpadded], batch_first=True, padding_side=side)
-        return sent(ids, self.lm.device), sent(mask, self.lm.device)
+        return to_device(ids, self.lm.device), to_device(mask, self.lm.device)

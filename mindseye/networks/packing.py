@@ -12,7 +12,7 @@ from itertools import batched, groupby
 from statistics import median_low
 
 from mindseye.formats.rows import Row
-from mindseye.models.hardware import sent
+from mindseye.models.hardware import to_device
 from mindseye.networks.inlg import Example, Prediction, Writer
 
 import torch
@@ -61,7 +61,7 @@ class PackingWriter(Writer):
         if self.together == 1 or family not in FAMILIES or v is None:
             return super().forward(batch, v)
         groups = self.groups(batch)
-        v = v[sent([group[0] for group in groups], v.device)]  # (captions, clip_width) -> (sequences, clip_width)
+        v = v[to_device([group[0] for group in groups], v.device)]  # (captions, clip_width) -> (sequences, clip_width)
         contexts = [batch[group[0]].context for group in groups]
 
         start = [self.lm.config.decoder_start_token_id] if self.seq2seq else []

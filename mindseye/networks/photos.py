@@ -77,7 +77,7 @@ def look(clip: Clip, decoded: list[Decoded | str]) -> list[Seen | str]:
 
 
 @dataclass
-class Eye:
+class LazyClip:
     """A CLIP that is loaded when it is first needed, which is never if all is known."""
 
     source: Source
@@ -88,7 +88,7 @@ class Eye:
         return Clip(self.source, self.hardware)
 
 
-def photographs(batches: Batches[Photo], eye: Eye) -> Iterator[list[Seen | str]]:
-    clip = eye.clip
+def photographs(batches: Batches[Photo], lazy_clip: LazyClip) -> Iterator[list[Seen | str]]:
+    clip = lazy_clip.clip
     for decoded in ahead(lambda photo: decode(clip, photo.path), batches, THREADS):
         yield look(clip, decoded)

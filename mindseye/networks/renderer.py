@@ -10,7 +10,7 @@ from mindseye.formats.folders import BLACK, BLANKED, NAN
 from mindseye.formats.rows import row_seed
 from mindseye.models import load, sources
 from mindseye.models.hardware import Hardware, release
-from mindseye.models.quick_inference import quicken_pipeline
+from mindseye.models.quick_inference import speed_up_pipeline
 from mindseye.models.sources import Source
 from mindseye.networks.clip import Clip, best_of
 lazy from mindseye.networks.ofa_pipeline import OFAPipeline
@@ -72,7 +72,7 @@ class Painter:
             self.pipeline: Any = OFAPipeline(renderer.source, renderer.hardware)
         else:
             self.pipeline = load.pipeline(renderer.source, renderer.hardware)
-            quicken_pipeline(self.pipeline, renderer.hardware)
+            speed_up_pipeline(self.pipeline, renderer.hardware)
         self.clip = Clip(renderer.clip, Hardware(renderer.hardware.device)) if renderer.clip else None
 
     def from_prompts(self, jobs: list[Job]) -> list[Picture]:

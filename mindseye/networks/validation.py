@@ -5,7 +5,7 @@ val_loss_shuffled - val_loss is what the right picture is worth, in nats a token
 
 from mindseye.console import batches
 from mindseye.formats.arrays import Features
-from mindseye.models.hardware import sent
+from mindseye.models.hardware import to_device
 from mindseye.networks.inlg import Example, Writer
 
 import torch
@@ -17,7 +17,7 @@ def nats_a_token(writer: Writer, examples: list[Example], features: Features | N
     """Without smoothing, so that it is the LM's real surprise."""
     total = torch.zeros((), device=writer.lm.device)
     for batch in batches(examples, batch_size, "validating"):
-        v = sent(features[[example.row for example in batch]], writer.lm.device) if features else None
+        v = to_device(features[[example.row for example in batch]], writer.lm.device) if features else None
         logits, labels, _ = writer(batch, v)
         total += F.cross_entropy(logits.float(), labels, reduction="sum")
     return total.item() / sum(len(example.target) for example in examples)

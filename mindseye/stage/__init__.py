@@ -1,1 +1,1 @@
-"""The books that every script keeps: what decides an output, what is done already, and how to resume."""
+"""What every script keeps track of: what decides an output, what is done already, and how to resume."""

@@ -10,7 +10,6 @@ from typing import Any
 from mindseye.console import Refusal, rank, say
 from mindseye.formats import records
 from mindseye.formats.files import digest, file_digest, relative, require_room
-from mindseye.formats.folders import VECTORS
 from mindseye.formats.records import Encoded
 from mindseye.models.sources import Source
 from mindseye.stage.cache import name_of, plain
@@ -39,9 +38,9 @@ class ArrayFile:
                 self.found |= {one: (array, place) for place, one in enumerate(self.checksums[array])}
 
     def finished(self) -> list[tuple[Path | str, dict[str, str]]]:
-        """The notes of the last array, by its record. An earlier version's array has no others."""
+        """The notes of the last array, by its record. An array that was moved has no others."""
         stage = self.stage
-        if not stage.finished or stage.edited() or not records.intact(stage.out, stage.finished):
+        if not stage.reusable or not records.intact(stage.out, stage.reusable):
             return []
         if {"the precision", "--precision"} & set(stage.changed()):
             return []
@@ -71,7 +70,7 @@ class ArrayFile:
         """`work` is as for Stage.each. It gives each item its line, or a string that says why it has none."""
         stage, left_out, opened = self.stage, {}, functools.cache(mapped)
         stage.cache.offer(name_of(work, [self.source, hardware]), self.finished(), stage.is_kept)
-        notes = stage.each(work, self.items, self.source, hardware, batch_size=batch_size, shelf=self)
+        notes = stage.each(work, self.items, self.source, hardware, batch_size=batch_size, result_files=self)
         if rank():
             return
         for place, (id, item, note) in enumerate(zip(stage.row_ids, self.items, notes, strict=True)):
@@ -109,24 +108,3 @@ def pictures_of(stage: Stage, source: Path) -> tuple[list[Path | str], Encoded]:
     if not any(isinstance(picture, Path) for picture in pictures):
         raise Refusal(f"{source}: no row has an image; draw them with render.py, and give its folder")
     return pictures, record
-
-
-def seen_already(stage: Stage, folder: Path, pictures: list[Path | str]) -> bool:
-    """Has retrieve.py stored these very pictures' vectors, from the same CLIP, precision and code?"""
-    found = records.peek(folder)
-    if not found or VECTORS not in found.files or not records.intact(folder, found):
-        return False
-    same_clip = found.decided_by["--clip"] == stage.decided_by["--clip"] and stage.asks_as(found)
-    same_code = all(found.code[file] == stage.code[file] for file in found.code.keys() & stage.code.keys())
-    untouched = all(plain(path) == path.stem for path in set(pictures) if isinstance(path, Path))  # named by content
-    if is_seen := same_clip and same_code and untouched:
-        stage.note("retrieve.py's vectors", folder / VECTORS, but_seeds="any")
-    return is_seen
-
-
-def copy_vectors(stage: Stage, folder: Path, pictures: list[Path | str], record: Encoded) -> None:
-    lines = mapped(folder / VECTORS)
-    left_out = {id: why for id, why in zip(stage.row_ids, pictures, strict=True) if isinstance(why, str)}
-    record = replace(record, keys=[plain(line)[:16] for line in lines], shape=list(lines.shape), left_out=left_out)
-    stage.save(record, (folder / VECTORS).copy)
-    say(f"{stage.out}: {lines.shape}, {len(left_out)} rows left out. They are retrieve.py's vectors (see --look-again)")

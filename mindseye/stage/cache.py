@@ -11,7 +11,7 @@ from itertools import batched
 from pathlib import Path
 from typing import Any, Protocol, get_args
 
-from mindseye.console import processes, progress, rank, wait_for_everyone
+from mindseye.console import from_python, processes, progress, rank, wait_for_everyone
 from mindseye.formats import store
 from mindseye.formats.files import digest, file_digest
 
@@ -41,10 +41,18 @@ def plain(value: Any) -> Any:
 
 
 def adopt(file: Path, code: str, behind: bool = True) -> None:
-    """Make a file count as that code's. A later time wins, so a 0 before its time puts it `behind` the others."""
+    """Make a file count as that code's.
+
+    Files are read in name order and later ones win, so with `behind`, a leading 0 gives this one the lowest priority.
+    """
     name, _, when = file.stem.removesuffix(KEPT).rpartition(".")
     if file.suffix != f".{code}" and rank() == 0:
         file.replace(file.with_name(f"{name}.{'0' if behind else ''}{when}{KEPT}.{code}"))
+
+
+def for_caller(folder: Path) -> Path:
+    """What a call from Python stores is kept apart, since it may be the work of a patched function."""
+    return folder / "python" if from_python() else folder
 
 
 def name_of(work: Callable[..., Any], given: Sequence[Any]) -> str:
@@ -55,7 +63,7 @@ def name_of(work: Callable[..., Any], given: Sequence[Any]) -> str:
     return f"{work.__name__}-{digest(plain(given))}"
 
 
-class Shelf(Protocol):
+class ResultFiles(Protocol):
     """For results that have files of their own, such as pictures. The cache keeps only a note of each."""
 
     def put(self, item: Any, result: Any) -> Any: ...
@@ -67,6 +75,7 @@ class Cache:
     folder: Path
     code: str  # its digest
     explain: Callable[[str, bool], None]  # is told how much there is to do, and whether other code has done some
+    again: bool = False  # no stored result is used
     done_now: int = 0  # by the last call of `each`, in all processes
     used_kept: bool = False
 
@@ -97,7 +106,7 @@ class Cache:
         *given: Any,
         batch_size: int = 16,
         length: Callable[[Item], int] | None = None,
-        shelf: Shelf | None = None,
+        result_files: ResultFiles | None = None,
     ) -> list[Result]:
         """A result for each item, in order. `work(batches, *given)` yields the results of each batch that has none yet.
 
@@ -107,7 +116,11 @@ class Cache:
         wait_for_everyone()  # --keep has renamed its files
         done = self.read(name, self.code)
         by_key = dict(zip(keys, items, strict=True))
-        missing = [key for key in by_key if key not in done or (shelf and not shelf.has(done[key][0]))]
+        missing = [
+            key
+            for key in by_key
+            if self.again or key not in done or (result_files and not result_files.has(done[key][0]))
+        ]
         if length:
             missing.sort(key=lambda key: -length(by_key[key]))
         self.done_now = len(missing)
@@ -122,11 +135,13 @@ class Cache:
             answers = work([[by_key[key] for key in batch] for batch in batches], *given) if batches else iter([])
             for batch, results in zip(progress(batches, work.__name__), answers, strict=True):
                 pairs = zip(batch, results, strict=True)
-                notes = {key: shelf.put(by_key[key], result) if shelf else result for key, result in pairs}
+                notes = {
+                    key: result_files.put(by_key[key], result) if result_files else result for key, result in pairs
+                }
                 store.append(file, msgspec.to_builtins(notes))
             wait_for_everyone()
             done = self.read(name, self.code)
 
         self.used_kept |= any(done[key][1] for key in keys)
         kind = get_args(work.__annotations__.get("return"))  # Iterator[list[Result]]
-        return msgspec.convert([done[key][0] for key in keys], kind[0] if kind and not shelf else list)
+        return msgspec.convert([done[key][0] for key in keys], kind[0] if kind and not result_files else list)

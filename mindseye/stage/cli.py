@@ -8,7 +8,7 @@ import runpy
 import sys
 from collections.abc import Callable
 
-from mindseye.console import OutOfMemory, Refusal, causes, out_of_memory, processes
+from mindseye.console import CALLER, OutOfMemory, Refusal, causes, out_of_memory, processes
 from mindseye.stage.options import MAIN_MEMORY, MEMORY, declared
 
 import tyro
@@ -26,11 +26,13 @@ def run[Options](options_type: type[Options], main: Callable[[Options], None], s
         options = tyro.cli(options_type, description=sys.modules[main.__module__].__doc__)
         if processes() > 1 and not shares_work:
             raise Refusal("this script runs as one process; start it with python")
-        main(options)
+        with CALLER.set(CALLER.get() or "shell"):
+            main(options)
     except (Exception, KeyboardInterrupt) as error:
         chain = list(causes(error))
         if any(isinstance(cause, KeyboardInterrupt) for cause in chain):
-            print("Interrupted. The same command goes on from what was saved.", file=sys.stderr)
+            command = "Without --again, the command" if getattr(options, "again", False) else "The same command"
+            print(f"Interrupted. {command} goes on from what was saved.", file=sys.stderr)
             sys.exit(130)
         if isinstance(error, Refusal):
             sys.exit(" ".join(str(error).splitlines()))
@@ -73,6 +75,12 @@ def memory_advice(error: BaseException, options: object) -> str:
         ways["--device"] = "use --device cpu"
     advice = [way for flag, way in ways.items() if flag in given]
     return f"Out of {'GPU ' if on_gpu else ''}memory{doing}: {', or '.join([*advice, 'close other programs'])}."
+
+
+def run_within(name: str, arguments: list[str]) -> None:
+    """A stage that another script's `main` runs. If that was called from Python, so is the stage."""
+    with CALLER.set(CALLER.get() or "Python"):
+        run_script(name, arguments)
 
 
 def run_script(name: str, arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""The books of the scripts that draw: the renderer's settings, and a folder with a picture for each job."""
+"""What the scripts that draw share: the renderer's settings, and a folder with a picture for each job."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -20,6 +20,8 @@ lazy from mindseye.models.hardware import Hardware
 lazy from mindseye.networks.renderer import TRIES, Job, Picture, Renderer
 
 OFA_CANDIDATES = 16  # as in OFA's own example. It has no guidance, and leans on CLIP's choice
+FLAGS = {"num_inference_steps": "steps", "guidance_scale": "guidance"}  # a pipeline's name for each, and ours
+SIDES = ("width", "height")
 
 
 class ChosenRenderer:
@@ -35,7 +37,6 @@ class ChosenRenderer:
         self.clip = stage.model("clip", options.clip or preset.clip) if self.best_of > 1 else None
         self.sampling = {} if self.is_ofa else chosen_sampling(stage, self.source, size)
         self.seed, self.batch_size = options.seed, options.batch_size or preset.batch_size
-        stage.resolved(size=size if "width" in self.sampling else None)
         stage.draws = True
 
     def on(self, hardware: Hardware) -> Renderer:
@@ -49,15 +50,27 @@ def chosen_sampling(stage: Stage, source: Source, size: tuple[int, int] | None) 
     """The flags, else the makers' values in presets.toml, else the pipeline's defaults."""
     known = SAMPLING.get(source.short_name.lower())
     usual = known or stage.look_up(f"the sampling of {source.revision}", lambda: load.own_sampling(source))
+    if words := [key for key, value in usual.items() if not isinstance(value, int | float)]:
+        raise Refusal(f"presets.toml: {words[0]} of {source.short_name} must be a number")
     sampling, said = dict(usual), []
-    for key, flag in {"num_inference_steps": "steps", "guidance_scale": "guidance"}.items():
+    for key, flag in FLAGS.items():
         if (value := stage.setting(flag, sampling.pop(key, None))) is not None:
             sampling[key] = value
             is_default = not known and stage.options[flag].value is None
             said.append(f"--{flag} {value:g}" + (" (its pipeline's default)" if is_default else ""))
+    say(f"{source.short_name} draws with {' and '.join(said) or 'settings of its own'}")
+
+    if size:
+        sampling = {key: value for key, value in sampling.items() if key not in SIDES}
+    elif sampling.keys() & SIDES:  # given one side alone, some pipelines would ignore it
+        own = stage.look_up(f"the size of {source.revision}", lambda: load.own_size(source))
+        sampling = dict(zip(SIDES, own or (), strict=False)) | sampling
+    stage.resolved(**{key: value for key, value in sampling.items() if key not in FLAGS})
     if size and stage.look_up(f"is {size} another size for {source.revision}", lambda: is_other_size(source, size)):
         sampling["width"], sampling["height"] = size
-    say(f"{source.short_name} draws with {' and '.join(said) or 'settings of its own'}")
+        stage.resolved(size=size)
+    else:
+        stage.resolved(size=None)
     return sampling
 
 
@@ -92,9 +105,9 @@ class PictureFolder(Folder):
         stage, renderer = self.stage, chosen.on(self.stage.hardware)
         if not renderer.clip:
             jobs = [Job(job.id, job.prompt) for job in jobs]
-            # If only the rows have changed, the last index holds good. An earlier version's folder has nothing else.
+            # If only the rows have changed, the last index holds good, even if the folder has lost its .work.
             only_rows = {"the content of the rows input", "the content of the prompts input"}
-            if stage.finished and not stage.edited() and only_rows.issuperset(stage.changed()):
+            if stage.reusable and only_rows.issuperset(stage.changed()):
                 finished = [(Job(entry.id, entry.prompt), entry) for entry in index_if_any(self.path)]
                 stage.cache.offer(name_of(work, [renderer, *given]), finished, stage.is_kept)
 

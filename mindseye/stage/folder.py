@@ -17,7 +17,7 @@ lazy import numpy as np
 
 
 class Folder(ABC):
-    """A shelf for Stage.each. The cache notes each picture's line of the index."""
+    """ResultFiles for Stage.each. The cache notes each picture's line of the index."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage, self.path = stage, stage.out
@@ -36,7 +36,9 @@ class Folder(ABC):
     def put(self, item: Any, result: Any) -> Entry: ...
 
     def each(self, work: Callable[..., Any], items: list[Any], *given: Any, batch_size: int = 16) -> list[Entry]:
-        return [Entry(**note) for note in self.stage.each(work, items, *given, batch_size=batch_size, shelf=self)]
+        return [
+            Entry(**note) for note in self.stage.each(work, items, *given, batch_size=batch_size, result_files=self)
+        ]
 
     def add(self, png: bytes) -> str:
         """An earlier run's record stays valid until this run finishes, since none of its pictures is replaced."""

@@ -1,4 +1,4 @@
-"""The books of retrieve.py: small copies of the photographs that it found, as an ordinary folder of pictures."""
+"""What retrieve.py writes: small copies of the photographs that it found, as an ordinary folder of pictures."""
 
 import io
 from collections.abc import Iterator

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from mindseye.console import Refusal
-from mindseye.formats import records
+from mindseye.formats import records, revisions
 from mindseye.formats.files import file_digest
 from mindseye.models import sources
 from mindseye.models.presets import RELEASED_GILL_LLM
@@ -33,7 +33,7 @@ class GillCheckpoint:
 
         self.llm = stage.model("llm", llm or (record.models["llm"].name if record else RELEASED_GILL_LLM))
         if record:
-            sources.must_match(path, "LLM", record.models["llm"], self.llm.noted)
+            revisions.must_match(path, "LLM", record.models["llm"], self.llm.noted)
 
     @functools.cached_property
     def model(self) -> GILL:

@@ -9,11 +9,11 @@ from pathlib import Path
 from mindseye.console import Refusal, say
 from mindseye.formats.files import cache_folder, digest, file_digest
 from mindseye.formats.folders import Photo, picture_files
-from mindseye.stage.cache import WAY_OUT, Cache
+from mindseye.stage.cache import WAY_OUT, Cache, for_caller
 from mindseye.stage.code import imported_by
 lazy from mindseye.formats.arrays import stacked
 lazy from mindseye.networks import photos
-lazy from mindseye.networks.photos import Eye, Photos, Seen, photographs
+lazy from mindseye.networks.photos import LazyClip, Photos, Seen, photographs
 
 lazy import numpy as np
 
@@ -44,9 +44,10 @@ def explain(amount: str, is_stale: bool) -> None:
 class Library:
     """No one script owns it, so the code that counts is networks/photos.py and what that imports."""
 
-    def __init__(self, eye: Eye, batch_size: int = 32, keep: bool = False) -> None:
-        self.eye, self.batch_size = eye, batch_size
-        self.cache = Cache(cache_folder() / "photographs", digest(imported_by(Path(photos.__file__))), explain)
+    def __init__(self, lazy_clip: LazyClip, batch_size: int = 32, keep: bool = False, again: bool = False) -> None:
+        self.lazy_clip, self.batch_size = lazy_clip, batch_size
+        code = digest(imported_by(Path(photos.__file__)))
+        self.cache = Cache(for_caller(cache_folder() / "photographs"), code, explain, again)
         if keep:
             self.cache.keep()
 
@@ -58,7 +59,7 @@ class Library:
     def look_at(self, files: list[Photo]) -> Photos | None:
         """One that cannot be read is named and skipped."""
         good: dict[Photo, Seen] = {}
-        results = self.cache.each(photographs, files, self.eye, batch_size=self.batch_size)
+        results = self.cache.each(photographs, files, self.lazy_clip, batch_size=self.batch_size)
         for photo, seen in zip(files, results, strict=True):
             if isinstance(seen, str):
                 say(f"{photo.path}: skipped: {seen}")

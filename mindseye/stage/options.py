@@ -47,6 +47,7 @@ Device = Speed[Literal["auto", "cuda", "mps", "cpu"]]
 Precision = Resolved[Literal["auto", "float32"]]
 KEEP = "Count stored work as today's code's. Changed inputs, options and models are still done again."
 Keep = Annotated[bool, UNCOUNTED, arg(help=KEEP)]
+Again = Annotated[bool, UNCOUNTED, arg(help="Do all the work from its start, even if it is done already.")]
 
 
 @dataclass(frozen=True)

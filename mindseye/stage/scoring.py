@@ -1,4 +1,4 @@
-"""The books of metrics.py: pairing outputs with their rows, finding the scorers, and writing the scores down."""
+"""Around metrics.py: pairing outputs with their rows, finding the scorers, and writing the scores down."""
 
 import os
 import shutil

@@ -1,18 +1,21 @@
-"""The books of one run of one script. It owns no loop, no model and no optimiser.
+"""What one run of one script reads and writes. It owns no loop, no model and no optimiser.
 
 An output is made again when its inputs' content, its models, its options, or a file that its script imports has
 changed. The Stage notes a digest of each, and compares them with the last run's record. --keep overlooks the files.
+
+--again does all the work anyway. So does a call from Python, where a function can change without any file changing.
 """
 
 import functools
 import glob
 import inspect
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from mindseye.console import listed, processes, rank, say, wait_for_everyone
+from mindseye.console import Refusal, from_python, listed, processes, rank, say, wait_for_everyone
 from mindseye.formats import records
 from mindseye.formats.files import digest, hidden, locked
 from mindseye.formats.folders import Entry, read_folder
@@ -21,14 +24,16 @@ from mindseye.formats.rows import Row, read_rows, read_texts
 from mindseye.models import sources
 from mindseye.models.presets import PRESETS, Preset
 from mindseye.models.sources import Source
-from mindseye.stage import code, earlier
-from mindseye.stage.cache import WAY_OUT, Cache, plain
+from mindseye.stage import code
+from mindseye.stage.cache import WAY_OUT, Cache, for_caller, plain
 from mindseye.stage.options import SEED, check_ranges, declared
 lazy from mindseye.formats.arrays import Features, read_features
 lazy from mindseye.models.hardware import CPU, Hardware, choose
 
 type Main = Callable[[Any, Stage], None]
 BY_MACHINE = ("the precision", "--precision")  # the notes that only PyTorch can fill in
+RETIRED = ("--look-again", "retrieve.py's vectors")  # notes in records of version 0.3.0 that no longer count
+NOTHING_LOST = "Ctrl-C leaves it as it is."
 
 
 def staged(writes: Literal["file", "folder"]) -> Callable[[Main], Callable[[Any], None]]:
@@ -49,16 +54,17 @@ def staged(writes: Literal["file", "folder"]) -> Callable[[Main], Callable[[Any]
 class Stage:
     def __init__(self, options: object, main: Callable[..., None], out: Path, folder: bool) -> None:
         self.script = Path(inspect.getfile(main))
-        self.name, self.code = self.script.stem, code.imported_by(self.script)
+        self.caller = {"the caller (shell or Python)": "Python"} if from_python() else {}  # it counts as code does
+        self.name, self.code = self.script.stem, code.imported_by(self.script) | self.caller
         self.out, self.folder = out, folder
         self.options = {option.name: option for option in declared(options)}
         self.keep: bool = getattr(options, "keep", False)
+        self.again: bool = getattr(options, "again", False) or (from_python() and not self.keep)
         self.previous = records.claim(out, self.name, folder)
         self.finished = self.previous if self.previous and self.previous.complete else None
         self.model_set: str | None = None
         self.presets_named: list[str] = []  # by the inputs' records
         self.sources: dict[str, Source] = {}  # the models, by role
-        self.inputs: dict[Path, str] = {}  # each file that was read -> what it is to this output
         self.row_ids: list[str] = []
         self.text_digests: list[str] = []
         self.explained = False
@@ -69,12 +75,13 @@ class Stage:
         # What decides the output, each under the name that a person knows it by. `but_seeds` is the same with the
         # seeds left out, this stage's and the earlier ones', so that report.py can tell repeats of one experiment.
         self.decided_by: dict[str, str] = {}
-        self.but_seeds: dict[str, str] = {}
+        self.but_seeds = dict.fromkeys(self.caller, uuid.uuid4().hex)  # two calls from Python may differ in any way
         self.resolved(**{name: option.value for name, option in self.options.items() if option.counts})
 
-        self.cache = Cache(out / ".work" if folder else hidden(out, "work"), digest(self.code), self.explain)
+        own, with_neighbours = out / ".work" if folder else hidden(out, "work"), out.parent / ".seen" / self.name
+        self.cache = Cache(for_caller(own), digest(self.code), self.explain, self.again)
+        self.shared = Cache(for_caller(with_neighbours), digest(self.code), self.explain, self.again)
         self.each = self.cache.each
-        self.shared = Cache(out.parent / ".seen" / self.name, digest(self.code), self.explain)  # with its neighbours
         if self.finished and not out.exists() and rank() == 0:  # it was deleted, in order to start afresh
             made_at = records.record_path(out).stat().st_mtime_ns
             for file in [file for file in self.cache.files() if file.stat().st_mtime_ns <= made_at]:
@@ -110,7 +117,7 @@ class Stage:
         """An input is known by its flag and not by its path, so moving it costs nothing."""
         flags = [name.replace("_", "-") for name, option in self.options.items() if option.value is path]
         untouched = record and records.intact(path, record)
-        what = self.inputs[path] = f"the content of the {flags[0] if flags else path.name} input"
+        what = f"the content of the {flags[0] if flags else path.name} input"
         self.note(what, content, but_seeds=record.experiment if record and untouched else None)
         if record and record.model_set:  # the rows' preset is the furthest upstream, so any other comes first
             self.presets_named.insert(len(self.presets_named) if record.stage == "prepare" else 0, record.model_set)
@@ -130,7 +137,6 @@ class Stage:
         record = records.peek(rows_path)
         sampled = record and records.intact(rows_path, record) and record.options.get("fraction") != 1
         self.note("a row's picture", pictures, but_seeds="any" if sampled else None)
-        self.inputs |= {path: "a row's picture" for path in pictures if isinstance(path, Path)}
 
     def is_about(self, rows: Sequence[Row]) -> None:
         self.row_ids, self.text_digests = [row.id for row in rows], [records.text_digest(row) for row in rows]
@@ -184,7 +190,7 @@ class Stage:
 
         The question must name the model's revision, and the answer be a plain value.
         """
-        known = self.finished.looked_up if self.finished and not self.edited() else {}
+        known = self.reusable.looked_up if self.reusable else {}
         self.looked_up[question] = known[question] if question in known else answer()
         return self.looked_up[question]
 
@@ -210,29 +216,31 @@ class Stage:
             return
         chosen = choose(self.device, self.precision)
         in_float32 = self.asked_for(self.precision) != "auto"
-        if (last := self.finished) and (self.keep or last.kept) and last.options.get("precision", "auto") == "auto":
-            in_float32 = earlier.chose_float32(last)
+        if (last := self.reusable) and (self.keep or last.kept) and last.options.get("precision", "auto") == "auto":
+            in_float32 |= last.decided_by.get("the precision") == digest("torch.float32")  # while it is kept
         self.hardware: Hardware = replace(chosen, dtype=CPU.dtype) if in_float32 else chosen
         self.note("the precision", str(self.hardware.dtype))
         self.resolved(precision=self.hardware.rounds if self.draws else None)
         say(f"{self.name}: on {self.hardware}" + (f", in {processes()} processes" if processes() > 1 else ""))
 
-        self.code = code.import_all(self.script)
+        self.code = code.import_all(self.script) | self.caller
         self.cache.code = self.shared.code = digest(self.code)
 
     # ---- What is done already
 
     def changed(self) -> list[str]:
         """The inputs, models and options that are not the last run's."""
-        if self.previous and not self.previous.code:
-            return earlier.changed(self.out, self.previous, self.filled(Record()), self.options, self.inputs)
-        return differing(self.decided_by, self.previous.decided_by if self.previous else {})
+        before = self.previous.decided_by if self.previous else {}
+        return [what for what in differing(self.decided_by, before) if what not in RETIRED]
 
     def edited(self) -> list[str]:
         """The files that are not the last run's, unless --keep overlooks them."""
-        if self.keep or not self.previous:
-            return []
-        return differing(self.code, self.previous.code) if self.previous.code else ["mindseye's version"]
+        return differing(self.code, self.previous.code) if self.previous and not self.keep else []
+
+    @property
+    def reusable(self) -> Record | None:
+        """The last run's record, if its work may stand for today's code's."""
+        return None if self.again or self.edited() else self.finished
 
     @property
     def is_kept(self) -> bool:
@@ -241,13 +249,18 @@ class Stage:
 
     def up_to_date(self, remark: str = "", also: Callable[[], bool] = lambda: True) -> bool:
         last = self.finished
-        if last and last.code and self.asks_as(last):  # a record from before 0.3.0 names no code, and lacks these notes
+        if last and not last.code and self.keep and not self.again:
+            raise Refusal(
+                f"{self.out}: made before version 0.3.0, so --keep cannot tell whether it is up to date. "
+                "Later stages read it as it is. To make it anew, give --again"
+            )
+        if last and self.asks_as(last):
             # `auto` accepts what it gave this output, on whatever machine. So PyTorch need not look at this one.
             notes = {what: last.decided_by[what] for what in BY_MACHINE if what in last.decided_by}
             self.decided_by, self.but_seeds = notes | self.decided_by, notes | self.but_seeds
         elif last:
             self.choose_hardware()
-        done = last and not self.edited() and not self.changed() and records.intact(self.out, last) and also()
+        done = last and self.reusable and not self.changed() and records.intact(self.out, last) and also()
         wait_for_everyone()  # all decide before any writes
         if not done:
             self.choose_hardware()  # for new work this machine's precision counts, so that no output mixes two
@@ -256,7 +269,8 @@ class Stage:
             moved = {role: replace(last.models[role], name=model.name) for role, model in now.models.items()}
             same = {key: getattr(now, key) for key in ("decided_by", "code", "experiment", "precision", "looked_up")}
             model_set = now.model_set or last.model_set
-            records.amend(self.out, **same, kept=kept, models=last.models | moved, model_set=model_set)
+            if not from_python():  # or the shell would no longer know its own work
+                records.amend(self.out, **same, kept=kept, models=last.models | moved, model_set=model_set)
             say(f"{self.out} is up to date{remark}" + (" (kept from other code)" if kept else ""))
         return bool(done)
 
@@ -266,8 +280,12 @@ class Stage:
             return
         self.explained = True
         changes = (self.changed() if self.finished else []) + (self.edited() or (["the code"] if is_stale else []))
-        why = f"{listed(changes)} changed" if changes else "part of it is missing or altered"
-        say(f"{self.out}: working again, since {why}. To do: {amount}. {WAY_OUT}")
+        why, way_out = f"{listed(changes)} changed" if changes else "part of it is missing or altered", WAY_OUT
+        if self.again:
+            why, way_out = "it was called from Python" if from_python() else "--again was given", NOTHING_LOST
+        elif self.finished and not self.finished.code:
+            why, way_out = "it was made before version 0.3.0", NOTHING_LOST
+        say(f"{self.out}: working again, since {why}. To do: {amount}. {way_out}")
 
     # ---- The output
 

@@ -122,7 +122,7 @@ class Steps:
         for other in start.parent.iterdir():
             if other.name.startswith(start.name) and not other.name.startswith(stage.resume.name):
                 say(f"{other.name} holds an unfinished run with other inputs, models or options, and is left as it is")
-        if not self.saves():
+        if stage.again or not self.saves():
             return stage.explain(f"{self.total} steps", is_stale=bool(stage.resume_files()))
 
         file = self.saves()[-1]
