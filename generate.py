@@ -30,10 +30,9 @@ from mindseye.stage import cli
 from mindseye.stage import options as flag
 from mindseye.stage.stage import Stage, staged
 lazy from mindseye.formats.arrays import Features
-lazy from mindseye.models import checkpoints
 lazy from mindseye.models.hardware import Hardware, to_device
 lazy from mindseye.networks.decoder import Decoder, load_writer, safe_for
-lazy from mindseye.networks.inlg import Writer
+lazy from mindseye.networks.inlg import Visual, Writer
 
 from tyro.conf import Positional
 lazy import numpy as np
@@ -268,7 +267,7 @@ def main(options: Options, stage: Stage) -> None:
     # Pair each row with its picture.
     if features:
         visual = options.model / "visual.pt"
-        features.must_be((checkpoints.read(visual)["sizes"]["clip_width"],), f"{visual} takes")
+        features.must_be((Visual.read(visual).sizes["clip_width"],), f"{visual} takes")
         rows = features.rows  # a row without a picture is left out
         if trained.shuffled:  # the control is tested as it was trained
             features = features.shuffled()

@@ -59,16 +59,6 @@ def model(tmp_path_factory):
     gc.unfreeze()  # or triton reports leaks at exit
 
 
-@pytest.fixture
-def has_bfloat16():
-    from mindseye.models import hardware
-
-    import torch
-
-    if hardware.half_precision(hardware.CPU.device) != torch.bfloat16:
-        pytest.skip("this CPU has no bfloat16")
-
-
 def run(command):
     """A stage's command line, in this process, to save the seconds that importing takes."""
     stage, *arguments = shlex.split(command)

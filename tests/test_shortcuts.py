@@ -6,7 +6,7 @@ import finetune
 import pretrain_mapper
 from mindseye.console import ahead
 from mindseye.formats.rows import Row
-from mindseye.models import load, quick_inference, sources
+from mindseye.models import hardware, load, quick_inference, sources
 from mindseye.models.hardware import CPU, Hardware
 from mindseye.networks.clip import Clip
 from mindseye.networks.decoder import Decoder, load_writer, safe_for
@@ -27,6 +27,12 @@ BATCH = [
     Example(1, [8], [12, 13, 14, 15, 16]), Example(1, [8], [9, 9]),
 ]  # fmt: skip
 V = torch.randn(2, 16, generator=torch.Generator().manual_seed(0))[[0, 0, 0, 0, 1, 1]]
+
+
+@pytest.fixture
+def has_bfloat16():
+    if hardware.half_precision(CPU.device) != torch.bfloat16:
+        pytest.skip("this CPU has no bfloat16")
 
 
 def writer_of(folder, kind=Writer):
@@ -81,7 +87,7 @@ def test_losses_are_not_read_at_each_step_and_a_nan_is_never_saved(model, monkey
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_half_precision_keeps_the_probabilities_of_logits_that_are_far_from_zero(model, has_bfloat16, family):
+def test_half_precision_keeps_the_probabilities_of_logits_that_are_far_from_zero(model, family):
     plain = writer_of(model(family))
     if family == "gpt2":  # as the real one, through its last bias
         plain.lm.transformer.ln_f.bias[0], plain.lm.lm_head.weight[:, 0] = 100, -2
@@ -112,7 +118,7 @@ def test_a_beam_that_moves_takes_its_past_and_its_context_with_it(model, family,
 
 
 @torch.no_grad()
-def test_the_quick_pipeline_is_the_plain_one(model, has_bfloat16, monkeypatch):
+def test_the_quick_pipeline_is_the_plain_one(model, monkeypatch):
     pipeline = load.pipeline(sources.find_renderer(str(model("sd"))), HALF)
     unet, calls = pipeline.unet, spy(monkeypatch, quick_inference, "attention")
     z, c = torch.randn(2, 4, 64, 64).bfloat16(), torch.randn(2, 5, unet.config.cross_attention_dim).bfloat16()
@@ -123,7 +129,8 @@ def test_the_quick_pipeline_is_the_plain_one(model, has_bfloat16, monkeypatch):
 
 
 @pytest.mark.parametrize("has_it", [True, False])
-def test_onednn_gives_the_plain_products_and_is_only_for_a_cpu_with_bfloat16(has_bfloat16, monkeypatch, has_it):
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_onednn_gives_the_plain_products_and_is_only_for_a_cpu_with_bfloat16(monkeypatch, has_it):
     layer, x = torch.nn.Linear(8, 4), torch.randn(2, 3, 8)
     plain = layer(x)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_it})

@@ -6,7 +6,7 @@ import platform
 from typing import Any
 
 from mindseye.models.hardware import Hardware
-from mindseye.models.rounding import round_matrices
+from mindseye.models.rounding import is_frozen, round_matrices
 
 import torch
 
@@ -17,12 +17,12 @@ def speed_up_training(writer: Any, hardware: Hardware) -> None:
     if hardware.device.type != "cpu":
         return
     reuse_memory()
-    if writer.lm.get_input_embeddings().weight.requires_grad:
-        for weight in writer.lm.parameters():  # off the file's memory map, which the first step would copy page by page
+    for weight in writer.lm.parameters():
+        if weight.requires_grad:  # off the file's memory map, which the first step would copy a page at a time
             weight.data = weight.data.clone()
-    else:
-        round_matrices(writer.lm, hardware.dtype)
     if hardware.dtype != torch.float32:
+        if is_frozen(writer.lm):
+            round_matrices(writer.lm, hardware.dtype)
         # oneDNN keeps a kernel for each shape. The usual 1,024 take most of a gigabyte, and are seldom used again.
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, "96")

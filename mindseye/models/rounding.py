@@ -7,6 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def is_frozen(model: nn.Module) -> bool:
+    return not any(weight.requires_grad for weight in model.parameters())
+
+
 def round_matrices(model: nn.Module, dtype: torch.dtype) -> None:
     """Of a frozen model, once. Autocast would round them again at every call."""
     layers: list[Any] = [layer for layer in model.modules() if type(layer).__name__ in ("Linear", "Conv1D")]
@@ -28,7 +32,7 @@ def centre_logits(lm: Any, dtype: torch.dtype) -> None:
     def centred() -> Tensor:
         return output.weight - output.weight.detach().mean(0)  # (vocabulary, width)
 
-    if output.weight.requires_grad:
-        output.forward = lambda states: F.linear(states, centred(), output.bias)
-    else:  # once is enough
+    if is_frozen(lm):  # once is enough
         output.weight = nn.Parameter(centred(), requires_grad=False)
+    else:
+        output.forward = lambda states: F.linear(states, centred(), output.bias)
