@@ -120,5 +120,6 @@ def test_every_value_that_the_preset_gives_a_renderer_counts(model, monkeypatch,
         assert drawn(stage).shape == (16, 16, 3) and drawn(stage, width=32).shape == (16, 32, 3)
         assert drawn(stage, "--size 16x16", width=32).shape == (16, 16, 3)
         assert (drawn(stage) != drawn(stage, guidance_rescale=1)).any()
-    monkeypatch.setitem(presets.SAMPLING, "sd", usual | {"negative_prompt": "fog"})
-    assert "must be a number" in refused(f"render rows.jsonl --renderer {model('sd')} --out p")
+    for wrong in ({"negative_prompt": "fog"}, {"steps": 4}):
+        monkeypatch.setitem(presets.SAMPLING, "sd", usual | wrong)
+        assert "presets.toml: " in refused(f"render rows.jsonl --renderer {model('sd')} --out p")

@@ -3,7 +3,7 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -146,11 +146,15 @@ def pipeline_parts(source: Source) -> dict[str, Any]:
     return {} if is_ofa(source.name) else dict(at_commit(diffusers().DiffusionPipeline.load_config, source))
 
 
+def call_parameters(source: Source) -> Mapping[str, inspect.Parameter]:
+    with source.opened():
+        return inspect.signature(getattr(diffusers(), pipeline_parts(source)["_class_name"]).__call__).parameters
+
+
 def own_sampling(source: Source) -> dict[str, Any]:
     """The steps and the guidance that a pipeline takes when it is given none."""
-    with source.opened():
-        call = inspect.signature(getattr(diffusers(), pipeline_parts(source)["_class_name"]).__call__)
-    defaults = {name: one.default for name, one in call.parameters.items() if isinstance(one.default, int | float)}
+    parameters = call_parameters(source)
+    defaults = {name: one.default for name, one in parameters.items() if isinstance(one.default, int | float)}
     return {name: defaults[name] for name in ("num_inference_steps", "guidance_scale") if name in defaults}
 
 

@@ -50,8 +50,6 @@ def chosen_sampling(stage: Stage, source: Source, size: tuple[int, int] | None) 
     """The flags, else the makers' values in presets.toml, else the pipeline's defaults."""
     known = SAMPLING.get(source.short_name.lower())
     usual = known or stage.look_up(f"the sampling of {source.revision}", lambda: load.own_sampling(source))
-    if words := [key for key, value in usual.items() if not isinstance(value, int | float)]:
-        raise Refusal(f"presets.toml: {words[0]} of {source.short_name} must be a number")
     sampling, said = dict(usual), []
     for key, flag in FLAGS.items():
         if (value := stage.setting(flag, sampling.pop(key, None))) is not None:
@@ -65,7 +63,11 @@ def chosen_sampling(stage: Stage, source: Source, size: tuple[int, int] | None) 
     elif sampling.keys() & SIDES:  # given one side alone, some pipelines would ignore it
         own = stage.look_up(f"the size of {source.revision}", lambda: load.own_size(source))
         sampling = dict(zip(SIDES, own or (), strict=False)) | sampling
-    stage.resolved(**{key: value for key, value in sampling.items() if key not in FLAGS})
+    for key in [key for key in sampling if key not in FLAGS]:
+        names = stage.look_up(f"the settings of {source.revision}", lambda: list(load.call_parameters(source)))
+        if key not in names or not isinstance(sampling[key], int | float):  # a pipeline ignores a name that it lacks
+            raise Refusal(f"presets.toml: {key} must be a number, and a setting of {source.short_name}'s pipeline")
+        stage.note(f"the setting {key}", sampling[key])
     if size and stage.look_up(f"is {size} another size for {source.revision}", lambda: is_other_size(source, size)):
         sampling["width"], sampling["height"] = size
         stage.resolved(size=size)
