@@ -128,15 +128,16 @@ def test_the_quick_pipeline_is_the_plain_one(model, monkeypatch):
     assert (unet(z, 500, c).sample - plain).norm() < 0.03 * plain.norm() and calls
 
 
+@pytest.mark.skipif(not quick_inference.HAS_ONEDNN, reason="oneDNN is used only on x86")
 @pytest.mark.parametrize("has_it", [True, False])
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-def test_onednn_gives_the_plain_products_and_is_only_for_a_cpu_with_bfloat16(monkeypatch, has_it):
+def test_onednn_gives_the_plain_products_and_without_bfloat16_is_only_for_decoding(model, monkeypatch, has_it):
     layer, x = torch.nn.Linear(8, 4), torch.randn(2, 3, 8)
     plain = layer(x)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_it})
+    monkeypatch.setattr(quick_inference, "has_bfloat16", lambda: has_it)
     quick_inference.speed_up_inference(layer, CPU)
     torch.testing.assert_close(layer(x), plain)
     assert ("forward" in vars(layer)) == has_it
+    assert "forward" in vars(load_writer(sources.find(model("bart")), CPU).lm.lm_head)
 
 
 def test_attention_in_parts_is_attention():

@@ -1,8 +1,6 @@
-"""Two patches for a model that will not be trained, saved or moved again. docs/performance.md says what each saves.
+"""Two patches for a model that will not be trained, saved or moved again. docs/performance.md says what each saves."""
 
-They apply only on an x86 CPU with bfloat16. On one without it, they were no quicker than PyTorch's own.
-"""
-
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -13,17 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 SCORES = 2**20  # attention scores in a chunk, sized to fit a CPU cache of 2 MB
 
 
-def applies_to(hardware: Hardware) -> bool:
-    return hardware.device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def has_bfloat16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def speed_up_inference(model: nn.Module, hardware: Hardware) -> None:
-    """PyTorch ships two libraries of matrix products. On AMD's CPUs, oneDNN is twice as fast as the default."""
+def speed_up_inference(model: nn.Module, hardware: Hardware, few_tokens: bool = False) -> None:
+    """PyTorch ships two libraries of matrix products for x86, and this chooses oneDNN where it beats the default.
+
+    In float32, that is on any CPU for a few tokens at a time, as in decoding, and on one with bfloat16 for any number.
+    """
     model.requires_grad_(False)
-    if applies_to(hardware) and hardware.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    is_float32_cpu = hardware.device.type == "cpu" and hardware.dtype == torch.float32
+    if HAS_ONEDNN and is_float32_cpu and (few_tokens or has_bfloat16()):
         for layer in model.modules():
             if type(layer) is nn.Linear:
                 use_onednn(layer)
@@ -37,7 +40,7 @@ def use_onednn(layer: Any) -> None:
 def speed_up_pipeline(pipeline: Any, hardware: Hardware) -> None:
     """In bfloat16, the UNet computes its attention in chunks. For a CPU with AMX, PyTorch has such a kernel itself."""
     unet, has_amx = getattr(pipeline, "unet", None), torch.cpu.get_capabilities().get("amx_bf16")
-    if not (unet and applies_to(hardware) and hardware.dtype == torch.bfloat16) or has_amx:
+    if not (unet and hardware.device.type == "cpu" and hardware.dtype == torch.bfloat16) or has_amx:
         return
 
     def forward(*arguments: Any, **settings: Any) -> Any:

@@ -29,7 +29,7 @@ def load_writer(model: Source, hardware: Hardware) -> Writer:
         writer = Writer(model, hardware.device)
         centre_logits(writer.lm.requires_grad_(False), hardware.dtype)
         round_matrices(writer.lm, hardware.dtype)
-    speed_up_inference(writer.lm, hardware)
+    speed_up_inference(writer.lm, hardware, few_tokens=True)
     if (visual := Path(model.name, "visual.pt")).exists():
         writer.visual = Visual.read(visual).to(hardware.device, hardware.dtype)
     return writer
