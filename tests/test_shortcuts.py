@@ -133,7 +133,7 @@ def test_the_quick_pipeline_is_the_plain_one(model, monkeypatch):
 def test_onednn_gives_the_plain_products_and_without_bfloat16_is_only_for_decoding(model, monkeypatch, has_it):
     layer, x = torch.nn.Linear(8, 4), torch.randn(2, 3, 8)
     plain = layer(x)
-    monkeypatch.setattr(quick_inference, "has_bfloat16", lambda: has_it)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_it})
     quick_inference.speed_up_inference(layer, CPU)
     torch.testing.assert_close(layer(x), plain)
     assert ("forward" in vars(layer)) == has_it

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
-from mindseye.models.hardware import Hardware
+from mindseye.models.hardware import Hardware, half_precision
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +15,6 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower()
 SCORES = 2**20  # attention scores in a chunk, sized to fit a CPU cache of 2 MB
 
 
-def has_bfloat16() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
 def speed_up_inference(model: nn.Module, hardware: Hardware, few_tokens: bool = False) -> None:
     """PyTorch ships two libraries of matrix products for x86, and this chooses oneDNN where it beats the default.
 
@@ -26,7 +22,7 @@ def speed_up_inference(model: nn.Module, hardware: Hardware, few_tokens: bool = 
     """
     model.requires_grad_(False)
     is_float32_cpu = hardware.device.type == "cpu" and hardware.dtype == torch.float32
-    if HAS_ONEDNN and is_float32_cpu and (few_tokens or has_bfloat16()):
+    if HAS_ONEDNN and is_float32_cpu and (few_tokens or half_precision(hardware.device) == torch.bfloat16):
         for layer in model.modules():
             if type(layer) is nn.Linear:
                 use_onednn(layer)
